@@ -1,0 +1,161 @@
+"""The events that each journal entry gives rise to.
+
+A live call and a replay both come through here, so they cannot disagree. Only deltas, progress
+and `model.requested` are sent live and have no entry.
+"""
+
+from typing import Any
+
+import msgspec
+
+from . import events, journal
+from .events import Event
+from .records import Item, Step
+from .state import RunState
+
+
+def apply_and_announce(state: RunState, entry: journal.Entry) -> list[Event]:
+    """Apply an entry, and return the events to send once it is saved."""
+    previous_status, step_was_open = state.status, state.step_is_open
+    call = None
+    if isinstance(entry, journal.CallStarted | journal.CallFinished | journal.CallInterrupted):
+        call = state.calls.get(entry.call_id)
+    state.apply_stored(entry)
+
+    run: dict[str, Any] = {
+        "run_id": state.run_id,
+        "agent_id": state.agent_id,
+        "timestamp": entry.at,
+    }
+    step = {**run, "step_index": max(len(state.steps) - 1, 0)}
+    if call is not None:
+        tool = {**step, "tool_call_id": call.call.id, "tool_name": call.call.name}
+        item = call.result.to_item() if call.result else None
+        return _call_events(entry, tool, step, item)
+    match entry:
+        case journal.StepOpened():
+            return [events.StepStarted(**step, status="running")]
+        case journal.ModelResponded():
+            latest = state.steps[-1]
+            items: list[Event] = [events.ResponseItem(**step, item=item) for item in latest.items]
+            return [*items, events.ModelCompleted(**step, **_detail(latest))]
+        case journal.StepClosed() if step_was_open:
+            return _closing_events(state.steps[-1], step)
+        case journal.TurnStarted() if previous_status == "queued":
+            return [events.RunStarted(**run, status="queued")]
+        case journal.TurnStarted():
+            return [events.RunResumed(**run, status="running", previous_status=previous_status)]
+        case journal.TurnEnded():
+            closing = _closing_events(state.steps[-1], step) if step_was_open else []
+            return _ending_events(entry, closing, run, step)
+        case journal.AttemptFailed():
+            return _attempt_events(entry, state.steps[-1], step)
+        case journal.HistoryMended():
+            ids = list(entry.call_ids)
+            return [events.HistoryRepaired(**run, status="running", tool_call_ids=ids)]
+    return []
+
+
+def terminal_event(
+    entry: journal.TurnEnded, run: dict[str, Any], step_index: int
+) -> events.TerminalEvent:
+    run = {**run, "status": entry.status}
+    failure: dict[str, Any] = {"error": entry.error or "", "error_details": entry.error_details}
+    match entry.status:
+        case "completed":
+            return events.RunCompleted(**run, output=entry.output)
+        case "stopped":
+            reason = entry.stop_reason or ""
+            return events.RunStopped(**run, output=entry.output, stop_reason=reason)
+        case "waiting_for_human":
+            pause = msgspec.json.decode(msgspec.json.encode(entry.pause))
+            return events.RunWaitingForHuman(**run, step_index=step_index, pause=pause)
+        case "suspended":
+            return events.RunSuspended(**run)
+        case "cancelled":
+            return events.RunCancelled(**run, **failure)
+        case "failed":
+            return events.RunFailed(**run, **failure)
+
+
+def _ending_events(
+    entry: journal.TurnEnded, closing: list[Event], run: dict[str, Any], step: dict[str, Any]
+) -> list[Event]:
+    terminal = terminal_event(entry, run, step["step_index"])
+    if entry.status in ("completed", "stopped"):
+        output = events.ResponseItem(**step, item={"type": "output", "value": entry.output})
+        return [output, *closing, terminal]
+    if entry.status in ("failed", "cancelled"):
+        item = {"type": "error", "message": entry.error}
+        if entry.error_details:
+            item["code"] = entry.error_details.get("code")
+        return [*closing, events.ResponseItem(**step, item=item), terminal]
+    return [*closing, terminal]
+
+
+def _closing_events(latest: Step, step: dict[str, Any]) -> list[Event]:
+    if latest.status in ("failed", "cancelled"):
+        closing = events.StepFailed if latest.status == "failed" else events.StepCancelled
+        return [closing(**step, **_failure(latest, latest.error or "", latest.error_details))]
+    detail = _detail(latest)
+    return [events.StepCompleted(**step, **detail), events.CheckpointSaved(**step, **detail)]
+
+
+def _attempt_events(
+    entry: journal.AttemptFailed, latest: Step, step: dict[str, Any]
+) -> list[Event]:
+    reset: list[Event] = [events.ResponseReset(**step)] if entry.discarded else []
+    if entry.delay_ms is None:
+        failure = _failure(latest, entry.error, entry.error_details)
+        return [*reset, events.ModelFailed(**step, **failure)]
+    retrying = events.ModelRetrying(
+        **step,
+        status="running",
+        attempt=latest.model_attempts,
+        delay_ms=entry.delay_ms,
+        error=entry.error,
+    )
+    return [*reset, retrying]
+
+
+def _call_events(
+    entry: journal.Entry, tool: dict[str, Any], step: dict[str, Any], item: Item | None
+) -> list[Event]:
+    tool["status"] = "waiting_for_tools"
+    event: Event
+    match entry:
+        case journal.CallStarted():
+            event = events.ToolStarted(**tool)
+        case journal.CallFinished(outcome="completed"):
+            event = events.ToolCompleted(**tool, output=entry.output)
+        case journal.CallFinished(outcome="rejected"):
+            event = events.ToolRejected(**tool, reason=entry.error or "")
+        case journal.CallFinished(outcome="failed") | journal.CallInterrupted():
+            event = events.ToolFailed(**tool, error=entry.error or "")
+        case _:
+            return []  # `history.repaired` announces these together.
+    return [event, events.ResponseItem(**step, item=item)] if item else [event]
+
+
+def _detail(step: Step) -> dict[str, Any]:
+    return {
+        "status": "running",
+        "attempt": step.model_attempts,
+        "request_id": step.request_id,
+        "native_response_id": step.native_response_id,
+        "provider": step.provider,
+        "model": step.model,
+        "usage": step.raw_usage,
+        "response_meta": step.response_meta,
+    }
+
+
+def _failure(step: Step, error: str, details: dict[str, Any] | None) -> dict[str, Any]:
+    return {
+        "status": "running",
+        "attempt": step.model_attempts,
+        "request_id": step.request_id,
+        "model": step.model,
+        "error": error,
+        "error_details": details,
+    }

@@ -1,0 +1,233 @@
+"""Every failure that the library raises.
+
+AgentError
+├── AgentConfigError (ValueError)
+├── AgentGatewayError
+│   └── AgentStreamError
+├── AgentSchemaValidationError (ValueError)
+├── AgentToolError
+├── AgentTimeoutError (TimeoutError)
+├── AgentMaxStepsError (RuntimeError)
+├── AgentStateError (ValueError)
+│   ├── AgentRunNotFoundError
+│   └── AgentConflictError
+└── AgentStoreError
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from .plain import clean_text, to_plain
+from .recovery import TRANSIENT, Recovery, describes_overflow, recovery_for
+from .usage import Usage
+
+if TYPE_CHECKING:
+    from .result import RunResult
+
+SchemaTarget = Literal["tool_input", "tool_output", "tool_event", "agent_output"]
+
+_STORED_BODY_BYTES = 64 * 1024
+
+
+class AgentError(Exception):
+    """A failure, with what to do about it.
+
+    Attributes:
+        code: A stable name for the cause; `None` only if a server refused without one.
+        recovery: What to do next.
+        run_id: The run that it happened in, if any.
+        result: That run, ready for `continue_run(run=error.result)`, if it exists.
+    """
+
+    _default_code: ClassVar[str | None] = "unexpected_error"
+
+    run_id: str | None = None
+    result: RunResult[Any] | None = None
+
+    def __init__(
+        self, message: str, *, code: str | None = None, recovery: Recovery | None = None
+    ) -> None:
+        super().__init__(clean_text(message))
+        self.code = code or self._default_code
+        self.recovery: Recovery = recovery or recovery_for([self.code])
+
+    @property
+    def retryable(self) -> bool:
+        """Whether trying again can succeed with nothing changed."""
+        return self.recovery in TRANSIENT
+
+    def to_details(self) -> dict[str, Any]:
+        """The error's fields as plain JSON: what a run keeps as `error_details`."""
+        fields = {
+            name: value
+            for name, value in vars(self).items()
+            if value is not None and name not in ("result", "run_id", "usage") and name[0] != "_"
+        }
+        details = {"message": str(self), "code": self.code, "retryable": self.retryable, **fields}
+        return dict(to_plain(details))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self.args), vars(self)
+
+
+def _rebuild(cls: type[AgentError], args: tuple[Any, ...]) -> AgentError:
+    error = cls.__new__(cls)
+    error.args = args
+    return error
+
+
+class AgentConfigError(AgentError, ValueError):
+    """An agent, tool, client or call was set up wrongly. Nothing ran."""
+
+    _default_code = "invalid_config"
+
+
+class AgentGatewayError(AgentError):
+    """The model server refused a request, or could not be reached (`status` is `None`).
+
+    The attributes below hold what the server said, and are `None` where it was silent.
+    """
+
+    _default_code: ClassVar[str | None] = None
+
+    status: int | None = None
+    status_text: str | None = None
+    headers: dict[str, str] | None = None
+    body: str | None = None
+    param: str | None = None
+    retry_after_seconds: float | None = None
+    request_id: str | None = None
+    generation_id: str | None = None
+    reason: str | None = None
+    error_type: str | None = None
+    error_origin: str | None = None
+    failed_providers: list[str] | None = None
+    failed_statuses: list[int] | None = None
+    upstream_error: dict[str, Any] | None = None
+    provider_failure_diagnostics: Any = None
+    provider_enablement: Any = None
+    routing_diagnostics: Any = None
+    details: Any = None
+    usage: Usage | None = None
+    """What the failed attempt cost, if the server got as far as saying."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        recovery: Recovery | None = None,
+        status: int | None = None,
+        retry_after_seconds: float | None = None,
+    ) -> None:
+        recovery = recovery or recovery_for(
+            [code or self._default_code],
+            statuses=[status] if status else [],
+            has_retry_after=retry_after_seconds is not None,
+        )
+        super().__init__(message, code=code, recovery=recovery)
+        self.status = status
+        self.retry_after_seconds = retry_after_seconds
+
+    def to_details(self) -> dict[str, Any]:
+        details = super().to_details()
+        if self.body:
+            details["body"] = details["body"].encode()[:_STORED_BODY_BYTES].decode(errors="ignore")
+        return details
+
+
+class AgentStreamError(AgentGatewayError):
+    """A response began but was cut, failed, idle, filtered or over a limit. No tool of it ran."""
+
+    _default_code = "stream_error"
+
+
+class AgentSchemaValidationError(AgentError, ValueError):
+    """A value did not fit its schema.
+
+    Attributes:
+        target: Which value it was.
+        details: The validator's complaints, each with a `loc` and a `msg`.
+        text: For `agent_output`, what the model wrote.
+    """
+
+    text: str | None = None
+
+    def __init__(
+        self, target: SchemaTarget, cause: str, details: list[dict[str, Any]] | None = None
+    ) -> None:
+        super().__init__(f"Invalid {target.replace('_', ' ')}: {cause}", code=f"invalid_{target}")
+        self.target = target
+        self.details = details or [{"loc": [], "msg": clean_text(cause)}]
+
+
+class AgentToolError(AgentError):
+    """A tool raised (its exception is `__cause__`), or the model called one that is not there."""
+
+    _default_code = "tool_failed"
+
+
+class AgentTimeoutError(AgentError, TimeoutError):
+    """A tool or a whole call ran past its `timeout`."""
+
+    _default_code = "run_timeout"
+
+
+class AgentMaxStepsError(AgentError, RuntimeError):
+    """A call used up `max_steps` without an answer."""
+
+    _default_code = "max_steps_exceeded"
+
+
+class AgentStateError(AgentError, ValueError):
+    """A call does not fit the state of its run. Nothing changed."""
+
+    _default_code = "invalid_state"
+
+
+class AgentRunNotFoundError(AgentStateError):
+    """No run has that id."""
+
+    _default_code = "run_not_found"
+
+
+class AgentConflictError(AgentStateError):
+    """Someone else got there first: another turn, another answer or another worker."""
+
+    _default_code = "run_conflict"
+
+
+class AgentStoreError(AgentError):
+    """The store failed, is damaged or is of a newer format."""
+
+    _default_code = "store_failed"
+
+
+def describe(error: BaseException) -> str:
+    """An exception's class and text, on the understanding that it may have no text."""
+    text = str(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def agent_error_is_retryable(error: BaseException) -> bool:
+    """Whether trying again can succeed with nothing changed. False for foreign exceptions."""
+    return isinstance(error, AgentError) and error.retryable
+
+
+def agent_retry_after_ms(error: BaseException) -> float | None:
+    """How long the server asked us to wait, if it did."""
+    if isinstance(error, AgentGatewayError) and error.retry_after_seconds is not None:
+        return error.retry_after_seconds * 1000
+    return None
+
+
+def agent_error_is_context_overflow(error: BaseException) -> bool:
+    """Whether the request was too long, so that a shorter history can succeed."""
+    if not isinstance(error, AgentError):
+        return False
+    if error.recovery == "shorten_input":
+        return True
+    if not isinstance(error, AgentGatewayError) or error.retryable:
+        return False
+    return describes_overflow(str(error), [error.status] if error.status else [])

@@ -1,0 +1,64 @@
+"""Keeping a history acceptable to every provider: each call has exactly one result."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from .errors import AgentConfigError
+from .messages import Message, ToolCall
+from .plain import as_text
+
+NOT_RUN = "This tool call was not run, so it had no effect."
+OUTCOME_UNKNOWN = (
+    "Its outcome is unknown: it may or may not have taken effect. Check before you repeat it."
+)
+INTERRUPTED = f"This tool call was interrupted (outcome unknown). {OUTCOME_UNKNOWN}"
+
+History = TypeVar("History", bound=Sequence[Message])
+
+
+def error_content(error: str) -> str:
+    return as_text({"error": error})
+
+
+def tool_message(call: ToolCall, content: str, *, is_error: bool) -> Message:
+    return Message("tool", content, tool_call_id=call.id, name=call.name, is_error=is_error)
+
+
+def repair_tool_history(messages: History) -> tuple[History | list[Message], list[str]]:
+    """Give every call exactly one result, directly after the message that made it.
+
+    A call with no result is answered as not run, and its id is listed. A result that answers
+    no call is dropped. A sound history comes back as the same object. No tool is executed.
+    """
+    groups: list[tuple[Message, dict[str, Message]]] = []
+    results_by_call: dict[str | None, dict[str, Message]] = {}
+    for message in messages:
+        if message.role != "tool":
+            groups.append((message, {}))
+            results_by_call.update((call.id, groups[-1][1]) for call in message.tool_calls)
+        elif (results := results_by_call.get(message.tool_call_id)) is not None:
+            results.setdefault(message.tool_call_id or "", message)
+
+    sound: list[Message] = []
+    repaired: list[str] = []
+    for message, results in groups:
+        for call in message.tool_calls:
+            if call.id not in results:
+                results[call.id] = tool_message(call, error_content(NOT_RUN), is_error=True)
+                repaired.append(call.id)
+        sound += (message, *results.values())
+    unchanged = len(sound) == len(messages) and all(
+        ours is theirs for ours, theirs in zip(sound, messages, strict=True)
+    )
+    return (messages if unchanged else sound), repaired
+
+
+def truncate_tool_output(text: str, limit: int) -> str:
+    """Keep `limit` characters, half from each end, around a notice of how many were left out."""
+    if limit < 0:
+        raise AgentConfigError(f"limit must be 0 or more, not {limit}")
+    omitted = len(text) - limit
+    if omitted <= 0:
+        return text
+    head = (limit + 1) // 2
+    return f"{text[:head]}\n[... {omitted} characters omitted ...]\n{text[head + omitted :]}"

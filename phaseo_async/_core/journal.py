@@ -1,0 +1,186 @@
+"""The journal's entries. This module is a stored format: see docs/journal.md before changing it.
+
+Tags and field names are spelled out, so renaming a class cannot break a stored run.
+"""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from .errors import AgentStoreError
+from .messages import Message
+from .model import ModelResponse
+from .records import EndStatus, Outcome, Pause
+from .usage import NO_USAGE, Usage
+
+FORMAT = 1
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+    at: datetime = msgspec.field(default_factory=now)
+
+
+class RunCreated(_Entry, frozen=True, kw_only=True, tag="run_created"):
+    format: int
+    run_id: str
+    agent_id: str
+    owner: str | None = None
+    input: Any = None
+    messages: tuple[Message, ...] = ()
+
+
+class Answer(Struct, frozen=True, omit_defaults=True):
+    """A person's answer to one pending call. `value` is new arguments, a reason or an output."""
+
+    call_id: str
+    kind: Literal["approval", "rejection", "output"]
+    value: Any = None
+
+
+class TurnStarted(_Entry, frozen=True, kw_only=True, tag="turn_started"):
+    turn_id: str
+    answers: tuple[Answer, ...] = ()
+    accept: bool = False
+    decided_by: str | None = None
+    messages: tuple[Message, ...] = ()
+    """They join the history once every open call has its result."""
+
+
+class MessagesAdded(_Entry, frozen=True, kw_only=True, tag="messages_added"):
+    messages: tuple[Message, ...]
+
+
+class HistoryEdited(_Entry, frozen=True, kw_only=True, tag="history_edited"):
+    parts: tuple[tuple[int, int] | Message, ...]
+    """The new history: slices of the old one, and new messages. Nothing is stored twice."""
+    usage: Usage = NO_USAGE
+
+
+class HistoryMended(_Entry, frozen=True, kw_only=True, tag="history_repaired"):
+    call_ids: tuple[str, ...]
+
+
+class StepOpened(_Entry, frozen=True, kw_only=True, tag="step_started"):
+    model: str | None = None
+    tools: tuple[str, ...] | None = None
+    """The tools on offer, if not all of them."""
+
+
+class AttemptFailed(_Entry, frozen=True, kw_only=True, tag="attempt_failed"):
+    model: str | None = None
+    error: str
+    error_details: dict[str, Any] | None = None
+    usage: Usage = NO_USAGE
+    delay_ms: float | None = None
+    """The wait before the next attempt, if there is one."""
+    discarded: bool = False
+    """What it streamed is void, because the request will be repeated."""
+    text: str = ""
+    reasoning: str = ""
+    interrupted: bool = False
+    """It was stopped on purpose, so its text stays in the conversation."""
+
+
+class ModelResponded(_Entry, frozen=True, kw_only=True, tag="model_responded"):
+    response: ModelResponse
+    key: str = ""
+    """Random; with a call's position, it makes that call's idempotency key."""
+
+
+class CallStarted(_Entry, frozen=True, kw_only=True, tag="call_started"):
+    call_id: str
+
+
+class CallInterrupted(_Entry, frozen=True, kw_only=True, tag="call_interrupted"):
+    call_id: str
+    error: str
+    began: bool = True
+    """False if the tool's code was never entered, so the call is known to have had no effect."""
+
+
+class CallFinished(_Entry, frozen=True, kw_only=True, tag="call_finished"):
+    call_id: str
+    outcome: Outcome
+    output: Any = None
+    error: str | None = None
+    content: str | None = None
+    """What the model is sent, where that is not simply the output or the error."""
+    progress: tuple[Any, ...] = ()
+    next_turn_params: dict[str, Any] | None = None
+
+
+class StepClosed(_Entry, frozen=True, kw_only=True, tag="step_ended"):
+    status: Literal["checkpointed", "failed", "cancelled"]
+    error: str | None = None
+    error_details: dict[str, Any] | None = None
+    feedback: str | None = None
+    """Why the answer was refused, for the model to read before its next try."""
+
+
+class TurnEnded(_Entry, frozen=True, kw_only=True, tag="turn_ended"):
+    """Ends a call, and with it the step that is still open."""
+
+    status: EndStatus
+    output: Any = None
+    pause: Pause | None = None
+    stop_reason: str | None = None
+    error: str | None = None
+    error_details: dict[str, Any] | None = None
+
+
+Entry = (
+    RunCreated
+    | TurnStarted
+    | MessagesAdded
+    | HistoryEdited
+    | HistoryMended
+    | StepOpened
+    | AttemptFailed
+    | ModelResponded
+    | CallStarted
+    | CallInterrupted
+    | CallFinished
+    | StepClosed
+    | TurnEnded
+)
+
+
+class _Versioned(Struct):
+    format: int = FORMAT
+
+
+_decode_entry = msgspec.json.Decoder(Entry).decode
+_decode_version = msgspec.json.Decoder(_Versioned).decode
+
+
+def decode_entries(encoded: Iterable[bytes | msgspec.Raw], start: int = 0) -> list[Entry]:
+    """Read entries, the first of which is at position `start` of its journal."""
+    entries: list[Entry] = []
+    for position, data in enumerate(encoded, start):
+        try:
+            if position == 0:
+                require_known_format(_decode_version(data).format)
+            entries.append(_decode_entry(data))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise damaged(position, str(error)) from None
+    return entries
+
+
+def require_known_format(version: int) -> None:
+    if version > FORMAT:
+        raise AgentStoreError(
+            f"This run is stored in format {version}, and this release reads up to {FORMAT}. "
+            "Upgrade phaseo-async.",
+            code="newer_format",
+        )
+
+
+def damaged(position: int, why: str) -> AgentStoreError:
+    return AgentStoreError(f"Journal entry {position} is damaged: {why}", code="store_corrupt")

@@ -1,0 +1,120 @@
+"""The conversation, in a form that belongs to no provider."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from .errors import AgentConfigError
+from .plain import encode_json, to_plain
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class ToolCall(Struct, frozen=True, omit_defaults=True):
+    """A model's request to run a tool.
+
+    Arguments that were not a JSON object are kept as `{"raw": text}`, with the reason in
+    `input_error`. `extra` holds fields that the provider needs back unchanged.
+    """
+
+    id: str
+    name: str
+    input: dict[str, Any] = {}
+    input_error: str | None = None
+    extra: dict[str, Any] | None = None
+
+
+class Native(Struct, frozen=True):
+    """What one protocol and model need back with an assistant message, such as signed reasoning.
+
+    Only the codec named by `api` reads `parts`, and only when it talks to the same `model`.
+    """
+
+    api: str
+    model: str
+    parts: list[dict[str, Any]]
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    """One message. A user's `content` may be a list of `text` and `image_url` parts."""
+
+    role: Role
+    content: str | list[dict[str, Any]] = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    tool_call_id: str | None = None
+    name: str | None = None
+    is_error: bool = False
+    interrupted: bool = False
+    """The model was stopped while writing this."""
+    native: Native | None = None
+
+    @property
+    def text(self) -> str:
+        """The content without its images."""
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.get("text", "") for part in self.content)
+
+
+MessageLike = Message | Mapping[str, Any] | str
+
+
+def user_message(value: Any) -> Message:
+    """The message for a run's input: text, content parts, or any other value as indented JSON."""
+    try:
+        plain = to_plain(value)
+    except ValueError as error:
+        raise AgentConfigError(f"The input does not encode as JSON: {error}") from None
+    if isinstance(plain, str):
+        return Message("user", plain)
+    if isinstance(plain, list) and plain and all(map(_looks_like_part, plain)):
+        return Message("user", [_content_part(part) for part in plain])
+    return Message("user", msgspec.json.format(encode_json(plain), indent=2).decode())
+
+
+def to_messages(values: Iterable[MessageLike]) -> list[Message]:
+    """Read messages given as `Message`s, as mappings of the same fields, or as a user's text."""
+    if isinstance(values, str | Mapping | Message) or not isinstance(values, Iterable):
+        raise AgentConfigError(f"Messages must be a list, not {type(values).__name__}")
+    return [_to_message(value, index) for index, value in enumerate(values)]
+
+
+def _to_message(value: MessageLike, index: int) -> Message:
+    if isinstance(value, str):
+        return user_message(value)
+    try:
+        fields = to_plain(value)
+        if isinstance(fields, dict):
+            fields = {name: field for name, field in fields.items() if field is not None}
+            if fields.get("role") == "developer":
+                fields["role"] = "system"
+        message = msgspec.convert(fields, Message)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise AgentConfigError(f"Message {index} is not valid: {error}") from None
+    if isinstance(message.content, str):
+        return message
+    return msgspec.structs.replace(message, content=list(map(_content_part, message.content)))
+
+
+def _looks_like_part(value: Any) -> bool:
+    kinds = ("text", "image_url", "input_text", "input_image")
+    return isinstance(value, dict) and value.get("type") in kinds
+
+
+def _content_part(part: dict[str, Any]) -> dict[str, Any]:
+    """Bring the spellings of the Chat and Responses protocols to one form."""
+    match part:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": {"url": str()} as image}:
+            return {"type": "image_url", "image_url": image}
+        case {"type": "image_url" | "input_image", "image_url": str(url)}:
+            detail = {"detail": part["detail"]} if part.get("detail") else {}
+            return {"type": "image_url", "image_url": {"url": url, **detail}}
+    raise AgentConfigError(
+        'A content part must be {"type": "text", "text": ...} or {"type": "image_url", '
+        f'"image_url": ...}}; got type {part.get("type")!r} with the keys {sorted(part)}'
+    )

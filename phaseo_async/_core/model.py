@@ -1,0 +1,108 @@
+"""What the loop asks of a model client, and what it gets back."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from .errors import AgentStreamError
+from .messages import Message
+from .usage import NO_USAGE, Usage
+
+
+class ToolSpec(Struct, frozen=True):
+    """A tool as the model sees it."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class ModelRequest(Struct, frozen=True, kw_only=True):
+    """One request. A value of `None` leaves the choice to the client."""
+
+    messages: Sequence[Message]
+    agent_id: str = ""
+    model: str | None = None
+    instructions: str | None = None
+    tools: Sequence[ToolSpec] = ()
+    output_schema: dict[str, Any] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    max_output_tokens: int | None = None
+    cache: dict[Any, Any] = {}
+    """Scratch space that lasts for one call of the agent, so a client can encode things once."""
+
+
+class ModelDelta(Struct, frozen=True, gc=False):
+    """A fragment of text, of reasoning or of a call's arguments."""
+
+    kind: Literal["text", "reasoning", "tool_call"]
+    text: str
+    tool_call_id: str = ""
+    tool_name: str = ""
+
+
+class ModelResponse(Struct, frozen=True, omit_defaults=True):
+    """A finished response.
+
+    Attributes:
+        finish_reason: `stop`, `tool_calls`, `refusal`, `length` or `content_filter`.
+        server_items: Items beyond the message, such as the tools that the server ran itself.
+        raw_usage: Usage in the server's own words.
+    """
+
+    message: Message
+    usage: Usage = NO_USAGE
+    finish_reason: str | None = None
+    request_id: str | None = None
+    native_response_id: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    server_items: tuple[dict[str, Any], ...] = ()
+    warnings: tuple[str, ...] = ()
+    raw_usage: dict[str, Any] | None = None
+    response_meta: dict[str, Any] | None = None
+
+
+class ModelClient(Protocol):
+    """Anything that can answer a `ModelRequest`."""
+
+    def stream(self, request: ModelRequest) -> AsyncIterator[ModelDelta | ModelResponse]:
+        """Yield any number of deltas, then the response.
+
+        Raise `AgentGatewayError` for a refusal and `AgentStreamError` for a response that did
+        not finish; their `recovery` decides whether the request is repeated. Any other exception
+        counts as transient. Stop on cancellation, and never yield inside a cancel scope.
+        """
+        ...
+
+
+# The two ways in which a server ends a response early on purpose: finish reason, code, message.
+_CUT_SHORT = {
+    "length": (
+        "max_output_tokens",
+        "The answer reached the model's output limit before it finished.",
+    ),
+    "content_filter": (
+        "content_filter",
+        "The model provider stopped the answer with its content filter.",
+    ),
+}
+FINISH_REASON_BY_CODE: dict[str | None, str] = {
+    code: reason for reason, (code, _) in _CUT_SHORT.items()
+}
+
+
+def require_finished(response: ModelResponse) -> None:
+    """Raise if the response was limited or filtered, so that it never passes for an answer."""
+    if response.finish_reason in _CUT_SHORT:
+        code, message = _CUT_SHORT[response.finish_reason]
+        error = AgentStreamError(message, code=code)
+        error.usage, error.request_id = response.usage, response.request_id
+        raise error
+
+
+def truncated(why: str = "") -> AgentStreamError:
+    message = f"The model's response ended before it finished. {why}".rstrip()
+    return AgentStreamError(message, code="stream_truncated")

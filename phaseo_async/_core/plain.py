@@ -1,0 +1,59 @@
+"""Plain JSON: the only kind of value that events, journals and requests hold."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import pydantic_core
+
+_encode = msgspec.json.Encoder().encode
+
+
+def clean_text(text: str) -> str:
+    """Replace lone surrogates, which UTF-8 cannot carry, with U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Copy a JSON value with `change` applied to each string, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {map_strings(k, change): map_strings(v, change) for k, v in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [map_strings(item, change) for item in value]
+    return value
+
+
+def encode_json(value: Any) -> bytes:
+    """Encode our own data compactly. No string can make this fail."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return _encode(map_strings(msgspec.to_builtins(value), clean_text))
+
+
+def to_plain(value: Any) -> Any:
+    """Copy a user's value as plain JSON, or raise `ValueError` if it has no such form."""
+    if type(value) is str:
+        return clean_text(value)
+    try:
+        return msgspec.json.decode(_dump(value))
+    except ValueError as error:
+        if "surrogate" not in str(error):
+            raise
+    unpacked = pydantic_core.to_jsonable_python(
+        map_strings(value, clean_text), fallback=msgspec.to_builtins
+    )
+    return msgspec.json.decode(_dump(map_strings(unpacked, clean_text)))
+
+
+def as_text(plain: Any) -> str:
+    """What a model is sent for a plain value: a string as it is, anything else as JSON."""
+    return plain if isinstance(plain, str) else encode_json(plain).decode()
+
+
+def _dump(value: Any) -> bytes:
+    return pydantic_core.to_json(value, inf_nan_mode="null", fallback=msgspec.to_builtins)

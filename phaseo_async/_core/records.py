@@ -1,0 +1,97 @@
+"""The parts of a result."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from .messages import ToolCall
+from .usage import NO_USAGE, Usage
+
+EndStatus = Literal["waiting_for_human", "suspended", "completed", "stopped", "cancelled", "failed"]
+RunStatus = Literal["queued", "running", "waiting_for_tools", EndStatus]
+StepStatus = Literal["executing_model", "executing_tools", "checkpointed", "failed", "cancelled"]
+Outcome = Literal["completed", "failed", "rejected", "not_run", "unknown"]
+Item = dict[str, Any]
+
+ACTIVE: tuple[RunStatus, ...] = ("queued", "running", "waiting_for_tools")
+
+
+class ToolResult(Struct, frozen=True, kw_only=True):
+    """How a call ended. `result` is its whole value as plain JSON, even if the model got less."""
+
+    tool_call_id: str
+    tool_name: str
+    outcome: Outcome
+    result: Any = None
+    error: str | None = None
+    preliminary_results: tuple[Any, ...] = ()
+    decided_by: str | None = None
+
+    def to_item(self) -> Item:
+        if self.error is not None:
+            ids = {"tool_call_id": self.tool_call_id, "tool_name": self.tool_name}
+            return {"type": "error", "message": self.error, **ids}
+        ids = {"tool_call_id": self.tool_call_id, "name": self.tool_name}
+        return {"type": "tool_result", **ids, "output": self.result}
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    """One model response and the tools that it asked for. `usage` includes failed attempts."""
+
+    run_id: str
+    index: int
+    status: StepStatus
+    created_at: datetime
+    updated_at: datetime
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_results: tuple[ToolResult, ...] = ()
+    server_items: tuple[Item, ...] = ()
+    usage: Usage = NO_USAGE
+    raw_usage: dict[str, Any] | None = None
+    finish_reason: str | None = None
+    warnings: tuple[str, ...] = ()
+    model: str | None = None
+    model_attempts: int = 0
+    provider: str | None = None
+    request_id: str | None = None
+    native_response_id: str | None = None
+    response_meta: dict[str, Any] | None = None
+    error: str | None = None
+    error_details: dict[str, Any] | None = None
+
+    @property
+    def items(self) -> list[Item]:
+        """The model's items, then the results of its calls."""
+        items: list[Item] = []
+        if self.reasoning:
+            items.append({"type": "reasoning", "text": self.reasoning})
+        items += self.server_items
+        if self.text:
+            items.append({"type": "message", "role": "assistant", "content": self.text})
+        items += (
+            {"type": "tool_call", "tool_call_id": call.id, "name": call.name, "input": call.input}
+            for call in self.tool_calls
+        )
+        return items + [result.to_item() for result in self.tool_results]
+
+
+class PendingToolCall(Struct, frozen=True):
+    """A call that waits for an approval, or (`manual`, `hitl`) for its output."""
+
+    call: ToolCall
+    kind: Literal["approval", "manual", "hitl"]
+    reason: str
+
+
+class Pause(Struct, frozen=True, kw_only=True):
+    """What a run is waiting for. After `expires_at`, its calls can only be rejected."""
+
+    kind: Literal["tool_approval", "hitl", "manual_tool", "human_review"]
+    reason: str
+    requested_at: datetime
+    payload: Any = None
+    pending_tool_calls: tuple[PendingToolCall, ...] = ()
+    expires_at: datetime | None = None

@@ -1,0 +1,183 @@
+"""The one table that says what to do about an error."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+Recovery = Literal[
+    "retry",
+    "wait",
+    "fix_input",
+    "shorten_input",
+    "fix_credentials",
+    "fix_billing",
+    "fix_setup",
+    "new_session",
+    "give_up",
+]
+Layer = Literal["request", "turn", "session", "environment"]
+
+TRANSIENT: tuple[Recovery, ...] = ("wait", "retry")
+
+# Raised by this library.
+OWN_CODES: dict[str, Recovery] = {
+    "invalid_config": "fix_input",
+    "missing_api_key": "fix_credentials",
+    "connection_failed": "retry",
+    "client_failed": "retry",
+    "stream_truncated": "retry",
+    "stream_dropped": "retry",
+    "stream_idle": "retry",
+    "stream_error": "retry",
+    "response_failed": "retry",
+    "response_incomplete": "retry",
+    "response_cancelled": "give_up",
+    "invalid_response": "fix_setup",
+    "max_output_tokens": "fix_input",
+    "content_filter": "give_up",
+    "event_too_large": "give_up",
+    "response_too_large": "give_up",
+    "too_many_tool_calls": "give_up",
+    "arguments_too_deep": "give_up",
+    "unknown_tool": "fix_input",
+    "invalid_tool_input": "fix_input",
+    "invalid_tool_output": "fix_setup",
+    "invalid_tool_event": "fix_setup",
+    "invalid_agent_output": "fix_input",
+    "tool_failed": "fix_setup",
+    "tool_timeout": "fix_setup",
+    "run_timeout": "retry",
+    "max_steps_exceeded": "fix_input",
+    "hook_failed": "fix_setup",
+    "unexpected_error": "give_up",
+    "invalid_state": "fix_input",
+    "missing_answer": "fix_input",
+    "invalid_answer": "fix_input",
+    "pause_expired": "fix_input",
+    "tool_changed": "fix_input",
+    "wrong_agent": "fix_input",
+    "run_not_found": "fix_input",
+    "run_exists": "fix_input",
+    "run_conflict": "give_up",
+    "already_answered": "give_up",
+    "lease_lost": "give_up",
+    "store_failed": "retry",
+    "store_corrupt": "fix_setup",
+    "newer_format": "fix_setup",
+}
+
+# Sent by the gateway, the providers and the hosted Agents API. A code that only repeats its
+# HTTP status, such as the gateway's `upstream_error`, is left to the statuses.
+_SERVER_CODES: dict[Recovery, str] = {
+    "retry": """
+        api_error gateway_error google_empty_response internal_error pipeline_execution_error
+        request_timeout server_error timeout timeout_error upstream_stream_failure
+        vector_store_timeout
+    """,
+    "wait": """
+        active_turn_not_steerable conflict_error files_api_rate_limit_exceeded flex_unavailable
+        not_ready overloaded_error provider_capacity_exhausted rate_limit_error
+        rate_limit_exceeded server_is_overloaded server_overloaded service_unavailable_error
+        slow_down
+    """,
+    "fix_input": """
+        agent_not_persisted invalid_beta invalid_image invalid_image_url invalid_json
+        invalid_otlp_endpoint invalid_otlp_header invalid_request invalid_request_error
+        model_not_found model_region_unavailable model_retired not_found_error
+        resource_not_found tool_use_failed unsupported_model_or_endpoint validation_error
+    """,
+    "shorten_input": """
+        context_length_exceeded exceed_context_size_error payload_too_large request_too_large
+        string_above_max_length
+    """,
+    "fix_credentials": """
+        authentication_error forbidden invalid_api_key permission_error unauthorised unauthorized
+    """,
+    "fix_billing": """
+        billing_error billing_hard_limit_reached billing_not_active credit_balance_exhausted
+        insufficient_balance insufficient_funds insufficient_quota key_limit_exceeded
+        organization_spend_limit_exceeded organization_usage_limit_exceeded
+        phaseo_free_model_limit_exceeded project_spend_limit_exceeded provider_payment_required
+        usage_limit_exceeded
+    """,
+    "fix_setup": """
+        environment_connection_failed environment_connection_timeout
+        executor_version_incompatible mcp_server_startup_failed pricing_not_configured
+        sandbox_error
+    """,
+    "new_session": "idle_timeout session_budget_exceeded",
+    "give_up": """
+        content_policy_violation cyber_policy guardrail_blocked invalid_prompt
+        misalignment_policy_violation
+    """,
+}
+SERVER_CODES: dict[str, Recovery] = {
+    code: recovery for recovery, codes in _SERVER_CODES.items() for code in codes.split()
+}
+
+# Where a code means something else once a hosted session itself has failed.
+SESSION_CODES: dict[str, Recovery] = {
+    "internal_error": "wait",
+    "executor_version_incompatible": "new_session",
+}
+
+STATUSES: dict[int, Recovery] = {
+    401: "fix_credentials",
+    402: "fix_billing",
+    403: "fix_credentials",
+    408: "retry",
+    413: "shorten_input",
+    424: "fix_setup",
+    429: "wait",
+    503: "wait",
+    529: "wait",
+}
+
+_CODES = SERVER_CODES | OWN_CODES
+# These limits clear by themselves only if the server says when.
+_TIMED_LIMITS = {"key_limit_exceeded", "phaseo_free_model_limit_exceeded"}
+# Some providers put this on every 4xx, a bad key and an empty balance included.
+_CATCH_ALL = "invalid_request_error"
+_OVERFLOW = re.compile(
+    "context[ _]length|context window|context size|maximum context"
+    "|prompt is too long|input is too long|too many tokens",
+    re.IGNORECASE,
+)
+
+
+def recovery_for(
+    codes: Sequence[str | None],
+    *,
+    layer: Layer = "request",
+    statuses: Sequence[int] = (),
+    has_retry_after: bool = False,
+) -> Recovery:
+    """Decide by the first known code, else by the statuses, of which any transient one wins."""
+    for code in codes:
+        if code is None or (code == _CATCH_ALL and statuses):
+            continue
+        if layer in ("session", "environment") and code in SESSION_CODES:
+            return SESSION_CODES[code]
+        if code in _TIMED_LIMITS and has_retry_after:
+            return "wait"
+        if code in _CODES:
+            return _CODES[code]
+    verdicts = [_by_status(status) for status in statuses]
+    for transient in TRANSIENT:
+        if transient in verdicts:
+            return transient
+    return verdicts[0] if verdicts else "give_up"
+
+
+def describes_overflow(text: str, statuses: Sequence[int]) -> bool:
+    """Whether a refusal is about the context window. Most servers say so only in words."""
+    refused = not statuses or any(status in (400, 413, 422) for status in statuses)
+    return refused and _OVERFLOW.search(text) is not None
+
+
+def _by_status(status: int) -> Recovery:
+    if status in STATUSES:
+        return STATUSES[status]
+    if status >= 500:
+        return "retry"
+    return "fix_input" if status >= 400 else "fix_setup"

@@ -1,0 +1,154 @@
+"""A snapshot of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Generic, cast, overload
+
+import msgspec
+from typing_extensions import TypeForm, TypeVar
+
+from . import journal
+from .errors import AgentStateError, AgentStoreError
+from .messages import Message
+from .plain import encode_json
+from .records import Item, Pause, RunStatus, Step
+from .schema import TypeSchema
+from .state import RunState
+from .usage import Usage
+
+Output_co = TypeVar("Output_co", covariant=True, default=str)
+Output = TypeVar("Output")
+
+_AS_STORED: Any = object()
+
+
+class _Snapshot(msgspec.Struct):
+    format: int
+    journal: list[msgspec.Raw] = []
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunResult(Generic[Output_co]):
+    """A run as it stood when a call ended, or when it was saved or loaded.
+
+    Attributes:
+        output: The validated answer, or `None` unless the status is `completed`.
+        text: The latest assistant text, even if it was cut short.
+        usage: The total for the whole run, failed attempts included.
+        error: Why the run failed or was cancelled.
+    """
+
+    run_id: str
+    agent_id: str
+    owner: str | None
+    status: RunStatus
+    output: Output_co | None
+    text: str = field(repr=False)
+    usage: Usage
+    pause: Pause | None
+    stop_reason: str | None
+    error: str | None
+    error_details: dict[str, Any] | None = field(repr=False)
+    input: Any = field(repr=False)
+    messages: list[Message] = field(repr=False)
+    steps: list[Step] = field(repr=False)
+    created_at: datetime = field(repr=False)
+    updated_at: datetime = field(repr=False)
+    _entries: Sequence[journal.Entry] = field(repr=False)
+
+    @property
+    def items(self) -> list[Item]:
+        """Step by step, the model's items and the tool results; lastly the output."""
+        items = [item for step in self.steps for item in step.items]
+        last = self._entries[-1]
+        if isinstance(last, journal.TurnEnded) and last.status in ("completed", "stopped"):
+            items.append({"type": "output", "value": last.output})
+        return items
+
+    def require_output(self) -> Output_co:
+        """Return the output, or raise `AgentStateError` if the run has not completed."""
+        if self.status != "completed":
+            why = self.error or self.stop_reason or (self.pause and self.pause.reason)
+            error = AgentStateError(
+                f"Run {self.run_id} has no output: it is {self.status}"
+                + (f" ({why})" if why else "")
+            )
+            error.run_id, error.result = self.run_id, self
+            raise error
+        return cast(Output_co, self.output)
+
+    def to_json(self) -> str:
+        """Everything that continuing needs, except the live context."""
+        snapshot = {
+            "format": journal.FORMAT,
+            "run_id": self.run_id,
+            "status": self.status,
+            "journal": self._entries,
+        }
+        return encode_json(snapshot).decode()
+
+    @overload
+    @staticmethod
+    def from_json(
+        data: str | bytes | Mapping[str, Any], output_type: None = None
+    ) -> RunResult[Any]: ...
+
+    @overload
+    @staticmethod
+    def from_json(
+        data: str | bytes | Mapping[str, Any], output_type: TypeForm[Output]
+    ) -> RunResult[Output]: ...
+
+    @staticmethod
+    def from_json(data: str | bytes | Mapping[str, Any], output_type: Any = None) -> RunResult[Any]:
+        """Read `to_json`'s output, as text or parsed. Without a type, `output` is plain JSON.
+
+        Raises `AgentStoreError` if the data is damaged or of a newer format.
+        """
+        try:
+            text = encode_json(dict(data)) if isinstance(data, Mapping) else data
+            saved = msgspec.json.decode(text, type=_Snapshot)
+        except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
+            raise AgentStoreError(f"Not a saved run: {error}", code="store_corrupt") from None
+        journal.require_known_format(saved.format)
+        state = RunState.of(journal.decode_entries(saved.journal))
+        if output_type is None or state.ending is None or state.status != "completed":
+            return snapshot(state)
+        schema = TypeSchema(output_type, "agent_output")
+        return snapshot(state, schema.from_plain(state.ending.output))
+
+
+def snapshot(state: RunState, output: Any = _AS_STORED) -> RunResult[Any]:
+    """The result for a state. `output` is the answer as the user's own type."""
+    ending = state.ending
+    if ending is None or ending.status != "completed":
+        output = None
+    elif output is _AS_STORED:
+        output = ending.output
+    texts = (step.text for step in reversed(state.steps) if step.text)
+    return RunResult(
+        run_id=state.run_id,
+        agent_id=state.agent_id,
+        owner=state.created.owner,
+        status=state.status,
+        output=output,
+        text=state.steps[-1].text if state.status == "completed" else next(texts, ""),
+        usage=state.usage,
+        pause=ending.pause if ending else None,
+        stop_reason=ending.stop_reason if ending else None,
+        error=ending.error if ending else None,
+        error_details=ending.error_details if ending else None,
+        input=state.created.input,
+        messages=state.history(),
+        steps=list(state.steps),
+        created_at=state.created.at,
+        updated_at=state.entries[-1].at,
+        _entries=tuple(state.entries),
+    )
+
+
+def entries_of(result: RunResult[Any]) -> Sequence[journal.Entry]:
+    return result._entries

@@ -1,0 +1,121 @@
+"""Validating the user's values: by type with pydantic, or by JSON Schema with jsonschema.
+
+Both are imported when the first schema is made, which is when an agent or a tool is defined.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from pydantic_core import ValidationError
+
+from .errors import AgentConfigError, AgentSchemaValidationError, SchemaTarget, describe
+from .plain import encode_json, to_plain
+
+_MAX_COMPLAINTS = 20
+_MAX_COMPLAINT_CHARS = 500
+
+
+class TypeSchema:
+    """Anything that pydantic can validate."""
+
+    def __init__(self, annotation: Any, target: SchemaTarget) -> None:
+        import pydantic
+
+        self._target = target
+        try:
+            self._adapter = pydantic.TypeAdapter[Any](annotation)
+        except (pydantic.PydanticUserError, NameError, TypeError) as error:
+            raise unusable_type(repr(annotation), error) from None
+
+    def json_schema(self) -> dict[str, Any]:
+        import pydantic
+
+        try:
+            return self._adapter.json_schema(schema_generator=_untitled_fields())
+        except (pydantic.PydanticUserError, NameError) as error:
+            raise unusable_type(f"The {self._target.replace('_', ' ')}", error) from None
+
+    def from_python(self, value: Any) -> Any:
+        return self._check(self._adapter.validate_python, value)
+
+    def from_json(self, text: str | bytes) -> Any:
+        return self._check(self._adapter.validate_json, text)
+
+    def from_plain(self, value: Any) -> Any:
+        # Through JSON, where even a strict model takes a string for a date or an enum.
+        return self.from_json(encode_json(value))
+
+    def _check(self, validate: Callable[[Any], Any], value: Any) -> Any:
+        try:
+            return validate(value)
+        except ValidationError as error:
+            found = error.errors(include_url=False, include_input=False, include_context=False)
+            raise _invalid(self._target, [(e["loc"], e["msg"]) for e in found]) from error
+        except Exception as error:  # pydantic lets a validator's other exceptions through.
+            raise AgentSchemaValidationError(self._target, describe(error)) from error
+
+
+class RawSchema:
+    """A JSON Schema for a tool's arguments. References to other documents are never fetched."""
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        import jsonschema
+        import referencing
+
+        try:
+            self._schema: dict[str, Any] = to_plain(dict(schema))
+            dialect = jsonschema.validators.validator_for(self._schema)
+            dialect.check_schema(self._schema)
+        except (jsonschema.SchemaError, ValueError) as error:
+            cause = getattr(error, "message", error)
+            raise AgentConfigError(f"parameters is not a valid JSON Schema: {cause}") from None
+        self._validator = dialect(self._schema, registry=referencing.Registry())
+
+    def json_schema(self) -> dict[str, Any]:
+        return self._schema
+
+    def from_plain(self, value: Any) -> Any:
+        try:
+            found = list(islice(self._validator.iter_errors(value), _MAX_COMPLAINTS))
+        except Exception as error:  # Such as a reference that leads nowhere.
+            raise AgentSchemaValidationError("tool_input", describe(error)) from error
+        if found:
+            raise _invalid("tool_input", [(tuple(e.absolute_path), e.message) for e in found])
+        return to_plain(value)  # A copy, so that a tool cannot edit the history.
+
+
+def plain_or_invalid(value: Any, target: SchemaTarget) -> Any:
+    try:
+        return to_plain(value)
+    except (ValueError, RecursionError) as error:
+        cause = f"{type(value).__name__} does not encode as JSON ({error})"
+        raise AgentSchemaValidationError(target, cause) from error
+
+
+def unusable_type(what: str, error: Exception) -> AgentConfigError:
+    cause = str(error).partition("\n")[0]
+    return AgentConfigError(f"{what} cannot be validated or described as JSON: {cause}")
+
+
+def _invalid(
+    target: SchemaTarget, complaints: list[tuple[tuple[int | str, ...], str]]
+) -> AgentSchemaValidationError:
+    kept = [(loc, msg[:_MAX_COMPLAINT_CHARS]) for loc, msg in complaints[:_MAX_COMPLAINTS]]
+    cause = "; ".join(f"{'.'.join(map(str, loc))}: {msg}" if loc else msg for loc, msg in kept)
+    details = [{"loc": list(loc), "msg": msg} for loc, msg in kept]
+    return AgentSchemaValidationError(target, cause, details)
+
+
+@cache
+def _untitled_fields() -> Any:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class UntitledFields(GenerateJsonSchema):
+        """A title that repeats its field's name only costs tokens."""
+
+        def field_title_should_be_set(self, schema: Any) -> bool:
+            return False
+
+    return UntitledFields

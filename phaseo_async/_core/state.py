@@ -1,0 +1,303 @@
+"""What a journal adds up to.
+
+`RunState.apply` is the only way in which a run changes, live or when it is loaded. So a run
+that is taken up after a pause or a crash is in exactly the state that it was left in.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, assert_never
+
+from msgspec.structs import replace
+
+from . import journal
+from .history import error_content, tool_message
+from .journal import Entry
+from .messages import Message, ToolCall
+from .model import FINISH_REASON_BY_CODE
+from .plain import as_text
+from .records import RunStatus, Step, StepStatus, ToolResult
+from .usage import NO_USAGE
+
+
+@dataclass(slots=True)
+class OpenCall:
+    """A call of the latest step, until all of that step's calls have results."""
+
+    call: ToolCall
+    key: str
+    started: bool = False
+    abandoned: bool = False
+    """Its turn failed or was cancelled, so it must never start."""
+    approved: bool = False
+    answer: journal.Answer | None = None
+    decided_by: str | None = None
+    result: ToolResult | None = None
+    message: Message | None = None
+    next_turn_params: dict[str, Any] | None = None
+
+
+class RunState:
+    """A run's journal, and everything that follows from it."""
+
+    def __init__(self, created: journal.RunCreated) -> None:
+        self.created = created
+        self.run_id = created.run_id
+        self.agent_id = created.agent_id
+        self.entries: list[Entry] = [created]
+        self.status: RunStatus = "queued"
+        self.turn_id = ""
+        self.ending: journal.TurnEnded | None = None
+        self.usage = NO_USAGE
+        self.steps: list[Step] = []
+        self.messages: list[Message] = []
+        self.calls: dict[str, OpenCall] = {}
+        self.call_ids: set[str] = set()
+        self.answered_ids: set[str] = set()
+        self.offered_tools: tuple[str, ...] | None = None
+        self.next_turn_params: dict[str, Any] = {}
+        self.step_is_open = False
+        """A `step.started` event still lacks its closing event."""
+        self.verdict_due = False
+        """The latest response has yet to end the run or lead to another request."""
+        self.review_due = False
+        self._held: list[Message] = []
+        self._add(created.messages)
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry]) -> "RunState":
+        """Add a stored journal up. Raises `AgentStoreError` if its entries do not fit together."""
+        rest = iter(entries)
+        first = next(rest, None)
+        if not isinstance(first, journal.RunCreated):
+            raise journal.damaged(0, "a journal starts with run_created")
+        state = cls(first)
+        for entry in rest:
+            state.apply_stored(entry)
+        return state
+
+    def apply_stored(self, entry: Entry) -> None:
+        try:
+            self.apply(entry)
+        except LookupError:
+            raise journal.damaged(len(self.entries), "it does not follow the others") from None
+
+    @property
+    def unanswered(self) -> list[OpenCall]:
+        return [call for call in self.calls.values() if call.result is None]
+
+    def history(self) -> list[Message]:
+        """The messages, with the results that have landed while their siblings still run."""
+        return self.messages + [call.message for call in self.calls.values() if call.message]
+
+    def unused_call_id(self, wanted: str, also_taken: Iterable[str] = ()) -> str:
+        taken, candidate, suffix = set(also_taken), wanted, len(self.call_ids)
+        while candidate in self.call_ids or candidate in taken:
+            suffix += 1
+            candidate = f"{wanted}_{suffix}"
+        return candidate
+
+    def apply(self, entry: Entry) -> None:
+        match entry:
+            case journal.CallStarted():
+                self.calls[entry.call_id].started = True
+            case journal.CallFinished():
+                self._finish_call(entry)
+            case journal.StepOpened():
+                self._open_step(entry)
+            case journal.ModelResponded():
+                self._take_response(entry)
+            case journal.StepClosed():
+                self._close_step(entry.status, entry)
+                if entry.feedback:
+                    self._held.append(Message("user", entry.feedback))
+                    self._release_held()
+            case journal.TurnStarted():
+                self._start_turn(entry)
+            case journal.TurnEnded():
+                self._end_turn(entry)
+            case journal.AttemptFailed():
+                self._fail_attempt(entry)
+            case journal.CallInterrupted():
+                self.calls[entry.call_id].started = entry.began
+            case journal.MessagesAdded():
+                self._add(entry.messages)
+            case journal.HistoryEdited():
+                self._edit_history(entry)
+            case journal.HistoryMended():
+                pass
+            case journal.RunCreated():
+                raise LookupError("a run is created once")
+            case _:
+                assert_never(entry)
+        self.entries.append(entry)
+
+    def _start_turn(self, entry: journal.TurnStarted) -> None:
+        self.turn_id, self.ending = entry.turn_id, None
+        self.status = "waiting_for_tools" if self.calls else "running"
+        if entry.accept or entry.answers:
+            self.review_due = False
+        for answer in entry.answers:
+            call = self.calls[answer.call_id]
+            call.answer, call.decided_by = answer, entry.decided_by
+            self.answered_ids.add(answer.call_id)
+            if answer.kind == "approval":
+                call.approved = True
+                if answer.value is not None:
+                    self._edit_arguments(call, answer.value, entry)
+        if not entry.messages and self.messages and self.messages[-1].interrupted:
+            self.messages.pop()  # The request is repeated, and its answer takes this one's place.
+        self._held += entry.messages
+        self._release_held()
+
+    def _edit_arguments(self, call: OpenCall, arguments: dict[str, Any], entry: Entry) -> None:
+        """Show the model what really ran. The journal keeps what it asked for."""
+        call.call = replace(call.call, input=arguments)
+        calls = tuple(sibling.call for sibling in self.calls.values())
+        self.messages[-1] = replace(self.messages[-1], tool_calls=calls)
+        self._update_step(entry, tool_calls=calls)
+
+    def _open_step(self, entry: journal.StepOpened) -> None:
+        self.steps.append(
+            Step(
+                run_id=self.run_id,
+                index=len(self.steps),
+                status="executing_model",
+                model=entry.model,
+                created_at=entry.at,
+                updated_at=entry.at,
+            )
+        )
+        self.offered_tools = entry.tools
+        self.step_is_open, self.verdict_due = True, False
+
+    def _fail_attempt(self, entry: journal.AttemptFailed) -> None:
+        step, details = self.steps[-1], entry.error_details or {}
+        self.usage += entry.usage
+        self._update_step(
+            entry,
+            model=entry.model,
+            model_attempts=step.model_attempts + 1,
+            usage=step.usage + entry.usage,
+            text=entry.text,
+            reasoning=entry.reasoning,
+            request_id=details.get("request_id"),
+            finish_reason=FINISH_REASON_BY_CODE.get(str(details.get("code"))),
+        )
+        if entry.interrupted and entry.text:
+            self.messages.append(Message("assistant", entry.text, interrupted=True))
+
+    def _take_response(self, entry: journal.ModelResponded) -> None:
+        step, response, message = self.steps[-1], entry.response, entry.response.message
+        self.usage += response.usage
+        self._update_step(
+            entry,
+            status="executing_tools",
+            text=message.text,
+            reasoning=message.reasoning,
+            tool_calls=message.tool_calls,
+            server_items=response.server_items,
+            usage=step.usage + response.usage,
+            raw_usage=response.raw_usage,
+            finish_reason=response.finish_reason,
+            warnings=response.warnings,
+            model=response.model or step.model,
+            model_attempts=step.model_attempts + 1,
+            provider=response.provider,
+            request_id=response.request_id,
+            native_response_id=response.native_response_id,
+            response_meta=response.response_meta,
+        )
+        self._add((message,))
+        self.calls = {
+            call.id: OpenCall(call, f"{entry.key}-{position}")
+            for position, call in enumerate(message.tool_calls)
+        }
+        if self.calls:
+            self.status = "waiting_for_tools"
+        self.next_turn_params = {}
+        self.verdict_due = self.review_due = True
+
+    def _finish_call(self, entry: journal.CallFinished) -> None:
+        call = self.calls[entry.call_id]
+        content = entry.content
+        if content is None:
+            content = as_text(entry.output) if entry.error is None else error_content(entry.error)
+        call.message = tool_message(call.call, content, is_error=entry.error is not None)
+        call.next_turn_params = entry.next_turn_params
+        call.result = ToolResult(
+            tool_call_id=entry.call_id,
+            tool_name=call.call.name,
+            outcome=entry.outcome,
+            result=entry.output,
+            error=entry.error,
+            preliminary_results=entry.progress,
+            decided_by=call.decided_by,
+        )
+        results = tuple(sibling.result for sibling in self.calls.values() if sibling.result)
+        self._update_step(entry, tool_results=results)
+        if len(results) == len(self.calls):
+            for sibling in self.calls.values():
+                assert sibling.message is not None
+                self.messages.append(sibling.message)
+                self.next_turn_params |= sibling.next_turn_params or {}
+            self.calls, self.status = {}, "running"
+            self._release_held()
+
+    def _close_step(
+        self, status: StepStatus, entry: journal.StepClosed | journal.TurnEnded
+    ) -> None:
+        self.step_is_open = False
+        if status == "checkpointed":
+            self.review_due = False
+            if self.steps[-1].status.startswith("executing"):
+                self._update_step(entry, status=status)
+        else:
+            self._update_step(
+                entry, status=status, error=entry.error, error_details=entry.error_details
+            )
+
+    def _end_turn(self, entry: journal.TurnEnded) -> None:
+        self.status, self.ending = entry.status, entry
+        unfinished = bool(self.steps) and self.steps[-1].status.startswith("executing")
+        match entry.status:
+            case "failed" | "cancelled":
+                for call in self.calls.values():
+                    call.abandoned = True
+                if unfinished:
+                    self._close_step(entry.status, entry)
+            case "suspended":
+                if unfinished and not self.verdict_due:
+                    self._close_step("cancelled", entry)
+                self.step_is_open = False
+            case "completed":
+                self._close_step("checkpointed", entry)
+                self._update_step(entry, status="checkpointed", error=None, error_details=None)
+            case "stopped":
+                self._close_step("checkpointed", entry)
+                self.verdict_due = False
+            case "waiting_for_human":
+                self._close_step("checkpointed", entry)
+                self.review_due = True  # Only an answer lifts it; cancelling the pause does not.
+
+    def _edit_history(self, entry: journal.HistoryEdited) -> None:
+        old, self.messages = self.messages, []
+        self.usage += entry.usage
+        for part in entry.parts:
+            if isinstance(part, Message):
+                self._add((part,))
+            else:
+                self.messages += old[part[0] : part[1]]
+
+    def _release_held(self) -> None:
+        if self._held and not self.calls:
+            self._add(self._held)
+            self._held, self.verdict_due = [], False
+
+    def _add(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            self.messages.append(message)
+            self.call_ids.update(call.id for call in message.tool_calls)
+
+    def _update_step(self, entry: Entry, **changes: Any) -> None:
+        self.steps[-1] = replace(self.steps[-1], updated_at=entry.at, **changes)

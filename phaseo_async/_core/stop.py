@@ -1,0 +1,76 @@
+"""Conditions that end a call early, with the status `stopped`."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from .checks import check_count, check_number
+from .messages import ToolCall
+from .records import Step
+from .usage import Usage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StopInfo:
+    """What a stop condition sees at the end of a step.
+
+    Attributes:
+        steps: The steps that this call began.
+        tool_calls: The calls that this call saw through, approved ones included.
+        elapsed: Seconds since this call began.
+        usage: The total for the whole run.
+    """
+
+    steps: Sequence[Step]
+    tool_calls: Sequence[ToolCall]
+    elapsed: float
+    usage: Usage
+
+
+StopCondition = Callable[[StopInfo], bool | str | Awaitable[bool | str | None] | None]
+
+
+def step_count_is(steps: int) -> StopCondition:
+    """Stop once this call has made that many steps."""
+    check_count("steps", steps, 1)
+    return lambda info: len(info.steps) >= steps and f"step_count:{steps}"
+
+
+def max_duration(seconds: float) -> StopCondition:
+    """Stop at the first step that ends after this call has run that long."""
+    check_number("seconds", seconds, 0)
+    return lambda info: info.elapsed >= seconds and f"max_duration:{_shortest(seconds)}"
+
+
+def max_tokens_used(tokens: int) -> StopCondition:
+    """Stop once the whole run has used that many tokens."""
+    check_count("tokens", tokens, 0)
+    return lambda info: info.usage.total_tokens >= tokens and f"max_tokens:{tokens}"
+
+
+def max_cost(usd: float) -> StopCondition:
+    """Stop once the whole run has cost that much. It needs a server that reports cost."""
+    check_number("usd", usd, 0)
+    return lambda info: info.usage.cost >= usd and f"max_cost:{_shortest(usd)}"
+
+
+def has_tool_call(name: str) -> StopCondition:
+    """Stop once this call has seen a call of that tool through."""
+    return lambda info: any(call.name == name for call in info.tool_calls) and f"tool_call:{name}"
+
+
+@dataclass(frozen=True, slots=True)
+class FinishReasonIs:
+    reason: str
+
+    def __call__(self, info: StopInfo) -> bool | str:
+        matched = any(step.finish_reason == self.reason for step in info.steps)
+        return matched and f"finish_reason:{self.reason}"
+
+
+def finish_reason_is(reason: str) -> StopCondition:
+    """Stop on that finish reason. With `length` or `content_filter`, stop instead of failing."""
+    return FinishReasonIs(reason)
+
+
+def _shortest(number: float) -> str:
+    return str(number).removesuffix(".0")

@@ -1,0 +1,56 @@
+"""Turning a model's final text into the user's type."""
+
+from typing import Any
+
+import pydantic_core
+
+from .._core.errors import AgentSchemaValidationError
+from .._core.schema import TypeSchema
+
+_WRAPPER_KEY = "value"
+
+
+class OutputType:
+    """An agent's `output_type`, and the response format that asks for it.
+
+    Providers demand an object at the top, so any other type is asked for as `{"value": ...}`.
+    """
+
+    def __init__(self, annotation: Any) -> None:
+        self.schema = TypeSchema(annotation, "agent_output")
+        format_ = self.schema.json_schema()
+        self._wrapped = format_.get("type") != "object"
+        if self._wrapped:
+            definitions = {"$defs": format_.pop("$defs")} if "$defs" in format_ else {}
+            format_ = {
+                "type": "object",
+                "properties": {_WRAPPER_KEY: format_},
+                "required": [_WRAPPER_KEY],
+                "additionalProperties": False,
+                **definitions,
+            }
+        self.format = format_
+
+    def parse(self, text: str) -> Any:
+        if not self._wrapped:
+            return self.schema.from_json(text)
+        try:
+            value = pydantic_core.from_json(text, allow_inf_nan=False)
+        except ValueError as error:
+            raise AgentSchemaValidationError("agent_output", f"Invalid JSON: {error}") from None
+        return self.schema.from_plain(self._unwrap(value))
+
+    def parse_partial(self, text: str) -> Any:
+        """As much of the value as has arrived, or `None`."""
+        try:
+            value = pydantic_core.from_json(
+                text, allow_partial="trailing-strings", allow_inf_nan=False
+            )
+        except ValueError:
+            return None
+        return None if self._wrapped and value == {} else self._unwrap(value)
+
+    def _unwrap(self, value: Any) -> Any:
+        # A server that ignores the format leaves the wrapper out.
+        is_wrapper = self._wrapped and isinstance(value, dict) and value.keys() == {_WRAPPER_KEY}
+        return value[_WRAPPER_KEY] if is_wrapper else value

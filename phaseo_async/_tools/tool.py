@@ -1,0 +1,220 @@
+"""Tools, from a function or from a raw schema."""
+
+import inspect
+import re
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Concatenate, Generic, Literal, Protocol, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
+
+from .._core import checks
+from .._core.errors import AgentConfigError, AgentSchemaValidationError
+from .._core.messages import ToolCall
+from .._core.model import ToolSpec
+from .._core.schema import RawSchema, TypeSchema
+from .context import ToolContext
+from .signature import Signature, read_signature, underlying
+
+Context_contra = TypeVar("Context_contra", contravariant=True, default=Any)
+Context = TypeVar("Context")
+
+ErrorPolicy = Literal["fail-run", "return-to-model"]
+ERROR_POLICIES = ("fail-run", "return-to-model")
+ToolHook = Callable[[Any, ToolContext[Any]], Any]
+
+_LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_NEXT_TURN_KEYS = ("model", "instructions", "temperature", "top_p", "max_output_tokens", "tools")
+
+
+class ToolOptions(TypedDict, total=False):
+    """How a tool runs. docs/tools.md describes each option."""
+
+    timeout: float | None
+    on_error: ErrorPolicy | None
+    require_approval: bool | Callable[[Any, ToolContext[Any]], bool | Awaitable[bool]]
+    idempotent: bool
+    cancellable: bool
+    parallel_safe: bool
+    output_type: Any
+    event_type: Any
+    on_tool_called: ToolHook | None
+    on_response_received: ToolHook | None
+    next_turn_params: Mapping[str, Any] | None
+
+
+class Tool(Generic[Context_contra]):
+    """Something that a model can call. Most are made with `@tool`.
+
+    Args:
+        parameters: A JSON Schema, or a type such as a pydantic model. Arguments are checked
+            against it before `execute` sees them.
+        execute: A function of `(arguments)` or `(arguments, ctx)`. With none, the run pauses
+            and the caller supplies the output.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        parameters: Mapping[str, Any] | type[Any] | Signature,
+        execute: Callable[[Any, ToolContext[Context_contra]], Any]
+        | Callable[[Any], Any]
+        | None = None,
+        **options: Unpack[ToolOptions],
+    ) -> None:
+        if not (isinstance(name, str) and _LEGAL_NAME.fullmatch(name)):
+            raise AgentConfigError(
+                f"Illegal tool name {name!r}: use 1 to 64 letters, digits, '_' and '-'"
+            )
+        _check_options(name, options)
+        self._schema = _input_schema(parameters)
+        self.name = name
+        self.description = description
+        self.parameters = _object_schema(name, self._schema.json_schema())
+        self.spec = ToolSpec(name, description, self.parameters)
+        self.execute: Callable[..., Any] | None = execute
+        """The function as it was given, which a unit test can call directly."""
+        self.timeout = options.get("timeout")
+        self.on_error = options.get("on_error")
+        self.require_approval = options.get("require_approval", False)
+        self.idempotent = options.get("idempotent", False)
+        self.cancellable = options.get("cancellable", True)
+        self.parallel_safe = options.get("parallel_safe", True)
+        self.on_tool_called = options.get("on_tool_called")
+        self.on_response_received = options.get("on_response_received")
+        self.next_turn_params = dict(options.get("next_turn_params") or {})
+        output_type, event_type = options.get("output_type"), options.get("event_type")
+        self._output = None if output_type is None else TypeSchema(output_type, "tool_output")
+        self._event = None if event_type is None else TypeSchema(event_type, "tool_event")
+        self._is_async = self._takes_context = False
+        if execute is not None:
+            self._inspect(execute)
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    def _inspect(self, execute: Callable[..., Any]) -> None:
+        checks.check_callable("execute", execute)
+        source = underlying(execute)
+        if inspect.isgeneratorfunction(source):
+            raise AgentConfigError(f"Tool {self.name!r} is a generator, so it must be `async def`")
+        self._is_async = inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source)
+        try:
+            inspect.signature(execute).bind("arguments", "ctx")
+            self._takes_context = True
+        except (TypeError, ValueError):
+            self._takes_context = False
+
+    def _parse(self, call: ToolCall) -> Any:
+        if call.input_error is not None:
+            raise AgentSchemaValidationError("tool_input", call.input_error)
+        return self._schema.from_plain(call.input)
+
+    def _call(self, arguments: Any, ctx: ToolContext[Any]) -> Any:
+        assert self.execute is not None
+        if not isinstance(self._schema, Signature):
+            return self.execute(arguments, ctx) if self._takes_context else self.execute(arguments)
+        if self._schema.context_parameter is not None:
+            return self.execute(**{self._schema.context_parameter: ctx}, **arguments)
+        return self.execute(**arguments)
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[ToolContext[Context], ...], Any], /
+    ) -> Tool[Context]: ...
+
+    @overload
+    def __call__(self, function: Callable[..., Any], /) -> Tool[Any]: ...
+
+
+@overload
+def tool(
+    function: Callable[Concatenate[ToolContext[Context], ...], Any],
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    **options: Unpack[ToolOptions],
+) -> Tool[Context]: ...
+
+
+@overload
+def tool(
+    function: Callable[..., Any],
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    **options: Unpack[ToolOptions],
+) -> Tool[Any]: ...
+
+
+@overload
+def tool(
+    *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
+) -> _Decorator: ...
+
+
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    **options: Unpack[ToolOptions],
+) -> Any:
+    """Make a tool of an async function, a sync function (run in a thread) or an async generator.
+
+    The name, description and schema come from the signature and the docstring. A first parameter
+    annotated `ToolContext` is injected, and hidden from the model.
+    """
+    # Postponed annotations may name types that are local to the caller.
+    scope = dict(sys._getframe(1).f_locals)
+
+    def build(function: Callable[..., Any]) -> Tool[Any]:
+        checks.check_callable("A tool", function)
+        source_name = getattr(underlying(function), "__name__", "__call__")
+        own_name = type(function).__name__ if source_name == "__call__" else source_name
+        tool_name = own_name if name is None else name
+        signature = read_signature(function, str(tool_name), scope)
+        text = signature.description if description is None else description
+        return Tool(tool_name, text, signature, function, **options)
+
+    return build if function is None else build(function)
+
+
+def _input_schema(parameters: Any) -> Signature | RawSchema | TypeSchema:
+    if isinstance(parameters, Signature):
+        return parameters
+    if isinstance(parameters, Mapping):
+        return RawSchema(parameters)
+    return TypeSchema(parameters, "tool_input")
+
+
+def _object_schema(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+    if schema.get("type", "object") != "object":
+        raise AgentConfigError(f"The parameters of tool {name!r} must describe an object")
+    return {"type": "object", **schema}
+
+
+def _check_options(name: str, options: ToolOptions) -> None:
+    if unknown := options.keys() - ToolOptions.__annotations__.keys():
+        raise AgentConfigError(f"Tool {name!r} has no option {min(unknown)!r}")
+    if (timeout := options.get("timeout")) is not None:
+        checks.check_seconds(f"The timeout of tool {name!r}", timeout)
+    elif not options.get("cancellable", True):
+        raise AgentConfigError(
+            f"Tool {name!r} has cancellable=False, so it needs a timeout to bound the wait for it"
+        )
+    if (policy := options.get("on_error")) is not None:
+        checks.check_choice("on_error", policy, ERROR_POLICIES)
+    if not isinstance(gate := options.get("require_approval", False), bool):
+        checks.check_callable("require_approval, unless it is a bool,", gate)
+    for hook in ("on_tool_called", "on_response_received"):
+        if options.get(hook) is not None:
+            checks.check_callable(hook, options.get(hook))
+    for key in options.get("next_turn_params") or ():
+        checks.check_choice("A key of next_turn_params", key, _NEXT_TURN_KEYS)

@@ -1,0 +1,1 @@
+"""The model protocols, as codecs without I/O."""
