@@ -1,0 +1,111 @@
+"""This process's subscribers, and the messages that they have yet to read."""
+
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+import anyio.lowlevel
+
+from ._signal import Signal, wake
+
+BACKLOG_MESSAGES = 4096
+BACKLOG_BYTES = 8 * 1024 * 1024
+
+
+class Hub:
+    """Hands messages to subscriptions. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._channels: dict[str, set[Subscription]] = {}
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._channels)
+
+    def channels(self) -> list[str]:
+        with self.lock:
+            return list(self._channels)
+
+    def add(self, subscription: "Subscription") -> None:
+        with self.lock:
+            self._channels.setdefault(subscription.channel, set()).add(subscription)
+
+    def remove(self, subscription: "Subscription") -> None:
+        with self.lock:
+            others = self._channels.get(subscription.channel, set())
+            others.discard(subscription)
+            if not others:
+                self._channels.pop(subscription.channel, None)
+
+    def deliver(self, channel: str, message: bytes) -> None:
+        with self.lock:
+            waiting = [each.take(message) for each in self._channels.get(channel, ())]
+        wake(filter(None, waiting))
+
+
+class Subscription:
+    """A context manager and its iterator. It holds no cancel scope, so a generator may use it.
+
+    `tune_in` returns once other processes' messages reach the hub.
+    """
+
+    def __init__(
+        self, hub: Hub, channel: str, tune_in: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        self.channel = channel
+        self._hub = hub
+        self._tune_in = tune_in
+        self._backlog: deque[bytes] = deque()
+        self._backlog_bytes = 0
+        self._waiting: Signal | None = None
+        self._open = False
+
+    async def __aenter__(self) -> Self:
+        self._hub.add(self)
+        try:
+            if self._tune_in:
+                await self._tune_in()
+        except BaseException:
+            self._hub.remove(self)
+            raise
+        self._open = True
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._hub.remove(self)
+        self._open = False
+        if self._waiting:
+            wake([self._waiting])
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        await anyio.lowlevel.checkpoint()
+        while self._open:
+            with self._hub.lock:
+                if self._backlog:
+                    return self._pop()
+                signal = self._waiting = self._waiting or Signal()
+            await signal.event.wait()
+        raise StopAsyncIteration
+
+    def take(self, message: bytes) -> Signal | None:
+        """Queue a message, under the hub's lock. The oldest give way; the newest always fits."""
+        if not self._open:
+            return None
+        while len(self._backlog) >= BACKLOG_MESSAGES or (
+            self._backlog and self._backlog_bytes - len(self._backlog[0]) > BACKLOG_BYTES
+        ):
+            self._pop()
+        self._backlog.append(message)
+        self._backlog_bytes += len(message)
+        waiting, self._waiting = self._waiting, None
+        return waiting
+
+    def _pop(self) -> bytes:
+        message = self._backlog.popleft()
+        self._backlog_bytes -= len(message)
+        return message
