@@ -1,0 +1,35 @@
+"""Test agents, stores and model clients with no model server."""
+
+from ._gateway import FakeGateway
+from ._request import RecordedRequest
+from ._script import (
+    Call,
+    Cut,
+    Drop,
+    ErrorFrame,
+    Finish,
+    HttpError,
+    Raw,
+    Say,
+    ScriptStep,
+    Stall,
+    Think,
+    Wait,
+)
+
+__all__ = [
+    "Call",
+    "Cut",
+    "Drop",
+    "ErrorFrame",
+    "FakeGateway",
+    "Finish",
+    "HttpError",
+    "Raw",
+    "RecordedRequest",
+    "Say",
+    "ScriptStep",
+    "Stall",
+    "Think",
+    "Wait",
+]
