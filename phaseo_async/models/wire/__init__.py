@@ -1,1 +1,1 @@
-"""The model protocols, as codecs without I/O."""
+"""The three protocols, as requests to bytes and bytes to responses. Nothing here does I/O."""

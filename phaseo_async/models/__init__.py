@@ -1,0 +1,28 @@
+"""Model clients: the one that ships, the protocol for others, and parts to build them from."""
+
+from .._core.messages import Native
+from .._core.model import ModelClient, ModelDelta, ModelRequest, ModelResponse, ToolSpec
+from .._core.recovery import recovery_for
+from .catalogue import ModelInfo
+from .client import GatewayClient
+from .endpoint import Endpoint, resolve_endpoint
+from .wire.errors import error_from_response
+from .wire.limits import Limits
+from .wire.sse import SSEReader
+
+__all__ = [
+    "Endpoint",
+    "GatewayClient",
+    "Limits",
+    "ModelClient",
+    "ModelDelta",
+    "ModelInfo",
+    "ModelRequest",
+    "ModelResponse",
+    "Native",
+    "SSEReader",
+    "ToolSpec",
+    "error_from_response",
+    "recovery_for",
+    "resolve_endpoint",
+]

@@ -1,0 +1,259 @@
+"""The client for the Phaseo Gateway and for every server that speaks one of its protocols."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Literal, NoReturn, Self
+
+import httpx
+
+from .._core.checks import check_choice, check_seconds
+from .._core.errors import AgentConfigError, AgentStreamError
+from .._core.model import ModelDelta, ModelRequest, ModelResponse
+from .catalogue import ModelInfo, read_page
+from .endpoint import resolve_endpoint
+from .exchange import Exchange
+from .pool import Pool
+from .settings import GATEWAY_DOMAIN, default_model, request_defaults, request_headers, secrets_in
+from .wire.limits import Limits, past_limit
+from .wire.reader import Expectation, Reader
+from .wire.responses import ResponsesWriter
+from .wire.values import Json, without_none
+from .wire.writer import Writer, in_domain
+
+_WRITERS: dict[str, type[Writer]] = {
+    "responses": ResponsesWriter,
+}
+_DEFAULT_LIMITS = Limits()
+
+
+class GatewayClient:
+    """A `ModelClient` over HTTP. It can be shared by agents, tasks, threads and event loops.
+
+    Args:
+        api_key: By default `PHASEO_API_KEY`, which is sent only to `PHASEO_BASE_URL` or to a
+            `phaseo.app` host. Any other server needs no key.
+        base_url: By default `PHASEO_BASE_URL`, else the Phaseo Gateway.
+        api: The protocol to speak.
+        idle_timeout: Seconds that the server may stay silent, or `None` for no limit.
+        transport: `"aiohttp"` uses less CPU, and needs asyncio and the `aiohttp` extra.
+        http_client: Send requests through this client, which stays yours to close.
+        headers: Added to every request, in place of ours of the same name.
+        strict_completion: Whether a response with no usage counts as cut off. By default it
+            does on `phaseo.app` hosts only.
+        gateway_tools: Tools that the server runs itself, in the server's own form.
+        request_options: Any other fields of the request body. `None` removes one of ours.
+
+    The other arguments are defaults for each request, and an agent's own values win over them.
+    """
+
+    def __init__(
+        self,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        *,
+        api: Literal["responses", "chat", "messages"] = "responses",
+        idle_timeout: float | None = 300,
+        transport: Literal["httpx", "aiohttp"] = "httpx",
+        http_client: httpx.AsyncClient | None = None,
+        headers: Mapping[str, str] | None = None,
+        strict_completion: bool | None = None,
+        limits: Limits = _DEFAULT_LIMITS,
+        model: str | None = None,
+        preset: str | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        max_output_tokens: int | None = None,
+        reasoning: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        user: str | None = None,
+        prompt_cache_key: str | None = None,
+        provider: Mapping[str, Any] | None = None,
+        provider_options: Mapping[str, Any] | None = None,
+        plugins: Sequence[str | Mapping[str, Any]] | None = None,
+        web_search_options: Mapping[str, Any] | None = None,
+        include_meta: bool | None = None,
+        gateway_tools: Sequence[Mapping[str, Any]] | None = None,
+        request_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        check_choice("api", api, tuple(_WRITERS))
+        if idle_timeout is not None:
+            check_seconds("idle_timeout", idle_timeout)
+        if not isinstance(limits, Limits):
+            raise AgentConfigError(f"limits must be a Limits, not {type(limits).__name__}")
+        endpoint = resolve_endpoint(
+            api_key,
+            base_url,
+            key_variable="PHASEO_API_KEY",
+            url_variable="PHASEO_BASE_URL",
+            default_url="https://api.phaseo.app/v1",
+            domain=GATEWAY_DOMAIN,
+        )
+        verbatim = {
+            "prompt_cache_key": prompt_cache_key,
+            "provider": provider,
+            "provider_options": provider_options,
+            "plugins": plugins,
+            "web_search_options": web_search_options,
+            "meta": include_meta,
+        }
+        defaults = request_defaults(
+            temperature=temperature,
+            top_p=top_p,
+            max_output_tokens=max_output_tokens,
+            reasoning=reasoning,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            response_format=response_format,
+            metadata=metadata,
+            user=user,
+            gateway_tools=gateway_tools,
+            verbatim=without_none(verbatim),
+            request_options=request_options,
+        )
+        self._base_url = endpoint.base_url
+        if self._base_url == "https://api.anthropic.com":  # As Anthropic's own SDK takes it.
+            self._base_url += "/v1"
+        self._url = httpx.URL(f"{self._base_url}/{_WRITERS[api].path}")
+        self._model = default_model(model, preset)
+        self._writer = _WRITERS[api](defaults, self._url.host)
+        self._headers = request_headers(api, self._url.host, endpoint.key, headers)
+        self._secrets = secrets_in(self._headers)
+        self._idle_timeout = idle_timeout
+        self._limits = limits
+        self._is_gateway = in_domain(self._url.host, GATEWAY_DOMAIN)
+        self._strict = self._is_gateway if strict_completion is None else strict_completion
+        self._via = _connections(self._url, transport, http_client)
+
+    @property
+    def base_url(self) -> str:
+        return self._base_url
+
+    @property
+    def api(self) -> str:
+        return self._writer.reader.api
+
+    @property
+    def model(self) -> str:
+        """The model of a request that names none. A preset is `@slug`."""
+        return self._model
+
+    async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelDelta | ModelResponse]:
+        """Yield deltas, then the response. To hang up early, `aclose()` the iterator.
+
+        Raises:
+            AgentGatewayError: The server refused the request or could not be reached.
+            AgentStreamError: The response was cut, failed, went idle or passed a limit.
+        """
+        exchange = Exchange(self._via, self._idle_timeout, self._secrets)
+        try:
+            reader = await self._begin(exchange, request)
+            while not reader.over:
+                try:
+                    chunk = await exchange.read()
+                except AgentStreamError as error:
+                    if reader.finish_reason is None:
+                        reader.fail(error)
+                        break
+                    chunk = b""  # All that is lost is what follows the answer, such as its usage.
+                for delta in reader.feed(chunk) if chunk else reader.end():
+                    yield delta
+            response = reader.result()
+            await exchange.drain()
+        finally:
+            await exchange.aclose()
+        yield response
+
+    async def list_models(self, **filters: str | int | Sequence[str]) -> AsyncGenerator[ModelInfo]:
+        """Yield the server's models, fetching pages as they are needed.
+
+        `filters` go in the query, as in `list_models(provider="openai")` on the gateway.
+        """
+        query: Json = {"limit": 250} if self._is_gateway else {}
+        for name, value in filters.items():
+            query[name] = value if isinstance(value, str | int) else ",".join(value)
+        seen: set[str] = set()
+        following: Json | None = {}
+        while following is not None:
+            url = httpx.URL(f"{self._base_url}/models", params=query | following)
+            models, following = read_page(await self._get(url))
+            new = [model for model in models if model.id not in seen]
+            if not new:  # A server that ignores the paging would go on for ever.
+                return
+            seen.update(model.id for model in new)
+            for model in new:
+                yield model
+
+    async def aclose(self) -> None:
+        """Close the client's connections. Using it again opens new ones."""
+        if isinstance(self._via, Pool):
+            await self._via.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"GatewayClient(base_url={self.base_url!r}, api={self.api!r}, model={self.model!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A GatewayClient holds a key, so it is not pickled; make one in each process"
+        )
+
+    async def _begin(self, exchange: Exchange, request: ModelRequest) -> Reader:
+        """Send the request, and again without any optional feature that the model refuses."""
+        writer, model = self._writer, request.model or self._model
+        body = writer.encode(request, model)
+        while True:
+            response = await exchange.send("POST", self._url, self._headers, body)
+            if response.is_success:
+                break
+            error = await exchange.refusal(response, self._limits.error_body_bytes)
+            refused = body
+            if not writer.learn(error, request, model):
+                raise error
+            if (body := writer.encode(request, model)) == refused:
+                raise error
+            await exchange.aclose()
+        reports_limit = writer.serves(GATEWAY_DOMAIN, "openai.com")
+        expected = Expectation(
+            model=model,
+            tool_names=[tool.name for tool in request.tools],
+            unreported_limit=None if reports_limit else writer.output_limit(request),
+            strict=self._strict,
+            limits=self._limits,
+            secrets=self._secrets,
+            warnings=writer.warnings(request, model),
+        )
+        return writer.reader(expected, dict(response.headers.items()))
+
+    async def _get(self, url: httpx.URL) -> bytes:
+        exchange = Exchange(self._via, self._idle_timeout, self._secrets)
+        try:
+            response = await exchange.send("GET", url, self._headers)
+            if not response.is_success:
+                raise await exchange.refusal(response, self._limits.error_body_bytes)
+            body = await exchange.read_up_to(self._limits.response_bytes)
+        finally:
+            await exchange.aclose()
+        if len(body) > self._limits.response_bytes:
+            raise past_limit("response_bytes", self._limits.response_bytes)
+        return body
+
+
+def _connections(
+    url: httpx.URL, transport: str, http_client: httpx.AsyncClient | None
+) -> Pool | httpx.AsyncClient:
+    check_choice("transport", transport, ("httpx", "aiohttp"))
+    if http_client is None:
+        return Pool(url, transport)
+    if not isinstance(http_client, httpx.AsyncClient):
+        kind = type(http_client).__name__
+        raise AgentConfigError(f"http_client must be an httpx.AsyncClient, not {kind}")
+    if transport != "httpx":
+        raise AgentConfigError("Give either http_client or transport, not both")
+    return http_client

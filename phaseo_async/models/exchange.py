@@ -1,0 +1,189 @@
+"""One HTTP request and its response, with every way of ending leaving nothing open."""
+
+import math
+import ssl
+from collections.abc import AsyncIterator, Collection
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import httpx
+
+from .._core.errors import AgentGatewayError, AgentStreamError, describe
+from .pool import Loan, Pool, close_lanes
+from .wire.errors import error_from_response, redact
+
+_CONNECT_SECONDS = 20.0
+# The end of the body follows the last event at once, unless the server means to keep it open.
+_DRAIN_SECONDS = 0.1
+# More than httpx reads from a socket at a time.
+_DRAIN_BYTES = 256 * 1024
+_DROPPED = "The connection to the model provider dropped before the response finished."
+_HUNG_UP = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
+# httpx lets a few errors of the layers beneath it through, those of TLS among them.
+_FAILURES = (httpx.RequestError, OSError, anyio.BrokenResourceError, anyio.EndOfStream)
+
+
+class Exchange:
+    """`send`, then `read` until it gives no bytes, and `aclose` whatever happened."""
+
+    def __init__(
+        self, via: Pool | httpx.AsyncClient, idle_timeout: float | None, secrets: Collection[str]
+    ) -> None:
+        self._via = via
+        self._idle = idle_timeout
+        self._secrets = secrets
+        # A transport that is handed to us may have no socket, and then ignores httpx's timeouts.
+        self._own_timeout = None if isinstance(via, Pool) else idle_timeout
+        self._loan: Loan | None = None
+        self._response: httpx.Response | None = None
+        self._chunks: AsyncIterator[bytes] | None = None
+        self._read_to_end = False
+        self._socket: Any = None
+        self._connected = self._sent = False
+
+    async def send(
+        self, method: str, url: httpx.URL, headers: httpx.Headers, body: bytes | None = None
+    ) -> httpx.Response:
+        """Wait for the response's headers. Raises `AgentGatewayError` if none come."""
+        try:
+            try:
+                response = await self._attempt(method, url, headers, body, fresh=False)
+            except _HUNG_UP:
+                if self._connected or not self._sent:
+                    raise
+                # The server had closed a kept-alive connection, so it never saw the request.
+                await self.aclose()
+                response = await self._attempt(method, url, headers, body, fresh=True)
+        except (httpx.ReadTimeout, TimeoutError):
+            raise self._went_idle() from None
+        except _FAILURES as error:
+            raise self._unreachable(url, error) from None
+        self._response = response
+        encoded = "content-encoding" in response.headers
+        stream: Any = response.aiter_bytes() if encoded else response.stream
+        self._chunks = aiter(stream)
+        return response
+
+    async def read(self) -> bytes:
+        """The next bytes, or none at the end. Raises `AgentStreamError` if the body breaks off."""
+        # An iterator that raised is finished, so it is put back only after a good read.
+        chunks, self._chunks = self._chunks, None
+        if chunks is None:
+            return b""
+        try:
+            chunk = b""
+            while not chunk:
+                if self._own_timeout is None:
+                    chunk = await anext(chunks)
+                else:
+                    with anyio.fail_after(self._own_timeout):
+                        chunk = await anext(chunks)
+        except StopAsyncIteration:
+            self._read_to_end = True
+            return b""
+        except (httpx.TimeoutException, TimeoutError):
+            raise self._went_idle() from None
+        except _FAILURES as error:
+            dropped = AgentStreamError(_DROPPED, code="stream_dropped")
+            dropped.reason = redact(describe(error), self._secrets)
+            raise dropped from None
+        self._chunks = chunks
+        return chunk
+
+    async def read_up_to(self, limit: int) -> bytes:
+        """The body, or a little more than `limit` bytes of it."""
+        body = bytearray()
+        while len(body) <= limit and (chunk := await self.read()):
+            body += chunk
+        return bytes(body)
+
+    async def refusal(self, response: httpx.Response, limit: int) -> AgentGatewayError:
+        """The error for a status other than 2xx, from as much of its body as arrives."""
+        body = bytearray()
+        with suppress(AgentStreamError):
+            while len(body) <= limit and (chunk := await self.read()):
+                body += chunk
+        return error_from_response(
+            response.status_code, response.headers, bytes(body[:limit]), secrets=self._secrets
+        )
+
+    async def drain(self) -> None:
+        """Read on to the end of the body if it is near, so that the connection can be reused."""
+        if self._chunks is not None:
+            with anyio.move_on_after(_DRAIN_SECONDS), suppress(AgentStreamError):
+                await self.read_up_to(_DRAIN_BYTES)
+
+    async def aclose(self) -> None:
+        loan, response, socket = self._loan, self._response, self._socket
+        self._loan = self._response = self._socket = None
+        reusable = self._read_to_end
+        with anyio.CancelScope(shield=True):
+            try:
+                if self._chunks is not None:
+                    # Only an exception from the inside unwinds httpx's nested generators.
+                    with anyio.CancelScope() as scope, suppress(AgentStreamError):
+                        scope.cancel()
+                        await self.read_up_to(_DRAIN_BYTES)
+                if response is not None:
+                    await response.aclose()
+                elif socket is not None:  # httpx forgets it when cancelled in a TLS handshake.
+                    await socket.aclose()
+            finally:
+                self._chunks, self._read_to_end = None, False
+                if loan and reusable and isinstance(self._via, Pool):
+                    await self._via.give_back(loan)
+                elif loan:
+                    await close_lanes([loan.lane])
+
+    async def _attempt(
+        self,
+        method: str,
+        url: httpx.URL,
+        headers: httpx.Headers,
+        body: bytes | None,
+        *,
+        fresh: bool,
+    ) -> httpx.Response:
+        self._connected = self._sent = False
+        via, idle = self._via, self._idle
+        connect = min(idle or math.inf, _CONNECT_SECONDS)
+        timeout = {"connect": connect, "read": idle, "write": idle, "pool": idle}
+        extensions = {"timeout": timeout, "trace": self._trace}
+        if isinstance(via, Pool):
+            request = httpx.Request(
+                method, url, headers=headers, content=body, extensions=extensions
+            )
+            self._loan = await via.take(fresh=fresh)
+            return await self._loan.lane.handle_async_request(request)
+        request = via.build_request(
+            method, url, headers=headers, content=body, extensions=extensions
+        )
+        with anyio.fail_after(idle):
+            return await via.send(request, stream=True, follow_redirects=False)
+
+    async def _trace(self, event: str, info: dict[str, Any]) -> None:
+        if ".connect_" in event:
+            self._connected = True
+            self._socket = info.get("return_value")
+        elif event.endswith(".send_request_headers.started"):
+            self._sent = True
+
+    def _went_idle(self) -> AgentStreamError:
+        seconds = f"{self._idle:g} seconds" if self._idle else "too long"
+        return AgentStreamError(f"The model sent nothing for {seconds}.", code="stream_idle")
+
+    def _unreachable(self, url: httpx.URL, error: BaseException) -> AgentGatewayError:
+        # httpx's error is not kept as the cause, because it holds the request and so the key.
+        cause = redact(describe(error), self._secrets)
+        return AgentGatewayError(
+            f"Gateway request failed: no reply from {url.scheme}://{url.netloc.decode()} - {cause}",
+            code="connection_failed",
+            recovery="fix_setup" if _is_untrusted(error) else None,
+        )
+
+
+def _is_untrusted(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None

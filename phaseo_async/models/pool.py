@@ -1,0 +1,160 @@
+"""Kept-alive connections.
+
+httpx scans its whole pool for every request, which is quadratic in the number of streams. Here
+each connection is a transport of its own, a *lane*, and idle lanes are a stack.
+
+Lanes belong to the event loop and are shared by its clients, so a client that is dropped
+without being closed leaks nothing: the next one uses its lanes, and the loop's end closes them.
+"""
+
+import os
+import ssl
+import time
+import urllib.request
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Iterable
+from functools import cache
+from typing import NamedTuple
+
+import anyio
+import httpx
+from anyio.lowlevel import EventLoopToken, current_token
+
+from .._core.errors import AgentConfigError
+
+KEEP_ALIVE_SECONDS = 30.0
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_SECONDS)
+
+Lane = httpx.AsyncBaseTransport
+
+
+class _Route(NamedTuple):
+    transport: str
+    origin: tuple[str, bytes]
+    proxy: str | None
+    trust: tuple[str | None, ...] | None
+    """Where certificates come from, if the route uses TLS."""
+
+
+class _Idle(NamedTuple):
+    lane: Lane
+    user: object
+    since: float
+
+
+class _LoopLanes:
+    """The idle lanes of one event loop."""
+
+    def __init__(self, token: EventLoopToken) -> None:
+        self.idle: defaultdict[_Route, deque[_Idle]] = defaultdict(deque)
+        self.closed = False
+        self.keeper = self._keep(token)
+
+    async def _keep(self, token: EventLoopToken) -> AsyncGenerator[None]:
+        # Every loop closes its unfinished generators as it ends, and this needs no task.
+        try:
+            yield
+        finally:
+            self.closed = True
+            _loops.pop(token, None)
+            await close_lanes([idle.lane for stack in self.idle.values() for idle in stack])
+
+
+_loops: dict[EventLoopToken, _LoopLanes] = {}
+
+
+async def _loop_lanes() -> _LoopLanes:
+    token = current_token()
+    lanes = _loops.get(token)
+    if lanes is None:
+        for other in list(_loops):  # An asyncio loop that is run by hand may skip that step.
+            if getattr(other.native_token, "is_closed", bool)():
+                _loops.pop(other, None)
+        lanes = _loops[token] = _LoopLanes(token)
+        await anext(lanes.keeper)
+    return lanes
+
+
+class Pool:
+    """One client's use of the lanes to its server."""
+
+    def __init__(self, url: httpx.URL, transport: str) -> None:
+        proxy = _proxy_for(url)
+        uses_tls = url.scheme == "https" or (proxy or "").startswith("https:")
+        trust = tuple(map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))) if uses_tls else None
+        self._route = _Route(transport, (url.scheme, url.netloc), proxy, trust)
+        self._user = object()
+
+    async def take(self, *, fresh: bool) -> "Loan":
+        lanes = await _loop_lanes()
+        stack = lanes.idle[self._route]
+        return Loan(stack.pop().lane if stack and not fresh else self._open(), lanes, self._user)
+
+    async def give_back(self, loan: "Loan") -> None:
+        """Keep a lane whose response was read to its end."""
+        if loan.lanes.closed or loan.user is not self._user:
+            await close_lanes([loan.lane])
+            return
+        stack, now = loan.lanes.idle[self._route], time.monotonic()
+        stack.append(_Idle(loan.lane, loan.user, now))
+        stale = []
+        while now - stack[0].since > KEEP_ALIVE_SECONDS:
+            stale.append(stack.popleft().lane)
+        if stale:
+            await close_lanes(stale)
+
+    async def aclose(self) -> None:
+        """Close the lanes that this client used last. Busy ones close when their response ends."""
+        user, self._user = self._user, object()
+        if lanes := _loops.get(current_token()):
+            stack = lanes.idle[self._route]
+            lanes.idle[self._route] = deque(idle for idle in stack if idle.user is not user)
+            await close_lanes([idle.lane for idle in stack if idle.user is user])
+
+    def _open(self) -> Lane:
+        route = self._route
+        try:
+            tls = _tls_context(route.trust)
+        except OSError as error:
+            message = f"The certificates in SSL_CERT_FILE or SSL_CERT_DIR do not load: {error}"
+            raise AgentConfigError(message) from None
+        proxy = None
+        if route.proxy:
+            proxy = httpx.Proxy(route.proxy, ssl_context=tls if "https:" in route.proxy else None)
+        try:
+            return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=_ONE_CONNECTION)
+        except ImportError:
+            raise AgentConfigError("A SOCKS proxy needs: pip install 'httpx[socks]'") from None
+
+
+class Loan(NamedTuple):
+    lane: Lane
+    lanes: _LoopLanes
+    user: object
+
+
+async def close_lanes(lanes: Iterable[Lane]) -> None:
+    with anyio.CancelScope(shield=True):
+        for lane in lanes:
+            await lane.aclose()
+
+
+@cache
+def _tls_context(trust: tuple[str | None, ...] | None) -> ssl.SSLContext:
+    """Loading certificates is slow, so it is done once, and not for plain HTTP."""
+    return httpx.create_ssl_context() if trust else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    proxies = urllib.request.getproxies()
+    proxy = (proxies.get(url.scheme) or proxies.get("all") or "").strip()
+    names = (url.host, url.netloc.decode())
+    if not proxy or any(map(urllib.request.proxy_bypass, names)):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    try:
+        httpx.Proxy(proxy)
+    except (ValueError, httpx.InvalidURL):
+        # Not quoted, since it may hold a password.
+        raise AgentConfigError(f"The proxy variable for {url.scheme} is not a proxy URL") from None
+    return proxy

@@ -1,0 +1,87 @@
+"""Checking a client's settings, and turning them into headers and request defaults."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import httpx
+import msgspec
+
+from .._core.checks import check_count, check_number
+from .._core.errors import AgentConfigError
+from .._core.plain import to_plain
+from .._version import __version__
+from .wire.values import Json, without_none
+from .wire.writer import Defaults, in_domain
+
+GATEWAY_DOMAIN = "phaseo.app"
+DEFAULT_MODEL = "phaseo/free"
+
+_OURS_TO_SET = ("model", "stream", "input", "messages", "tools")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+_SECRET_HEADER = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
+
+
+def default_model(model: str | None, preset: str | None) -> str:
+    for name, value in (("model", model), ("preset", preset)):
+        if value is not None and not (isinstance(value, str) and value.strip("@ \t\r\n")):
+            raise AgentConfigError(f"{name} must be a name, not {value!r}")
+    if model:
+        return model.strip()
+    return f"@{preset.strip().lstrip('@')}" if preset else DEFAULT_MODEL
+
+
+def request_defaults(**settings: Any) -> Defaults:
+    given = without_none(settings)
+    if "temperature" in given:
+        check_number("temperature", given["temperature"], 0, 2)
+    if "top_p" in given:
+        check_number("top_p", given["top_p"], 0, 1)
+    if "max_output_tokens" in given:
+        check_count("max_output_tokens", given["max_output_tokens"], 1)
+    try:
+        defaults = msgspec.convert(to_plain(given), Defaults)
+    except ValueError as error:
+        raise AgentConfigError(f"A request setting is not valid: {error}") from None
+    for name in _OURS_TO_SET:
+        if name in defaults.request_options:
+            raise AgentConfigError(f"request_options cannot set {name!r}, which the client writes")
+    return defaults
+
+
+def request_headers(
+    api: str, host: str, key: str | None, extra: Mapping[str, str] | None
+) -> httpx.Headers:
+    headers: Json = {
+        "accept": "text/event-stream, application/json",
+        # Compression holds deltas back, and lets a small body grow past the limits.
+        "accept-encoding": "identity",
+        "content-type": "application/json",
+        "user-agent": f"phaseo-async/{__version__}",
+        "x-phaseo-client": "phaseo-async",
+        "x-phaseo-client-version": __version__,
+    }
+    if api == "messages":
+        headers["anthropic-version"] = "2023-06-01"
+    # Servers that imitate Anthropic read one header or the other, so they get both.
+    if key and api == "messages" and not in_domain(host, GATEWAY_DOMAIN):
+        headers["x-api-key"] = key
+    if key and not (api == "messages" and in_domain(host, "anthropic.com")):
+        headers["authorization"] = f"Bearer {key}"
+
+    if not isinstance(extra, Mapping | None):
+        raise AgentConfigError(f"headers must be a mapping, not {type(extra).__name__}")
+    for name, value in (extra or {}).items():
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+            raise AgentConfigError("headers has a name that HTTP does not allow")
+        if not (isinstance(value, str) and _HEADER_VALUE.fullmatch(value.strip())):
+            raise AgentConfigError(f"The header {name} must be one line of ASCII text")
+        headers[name.lower()] = value.strip()
+    return httpx.Headers(headers)
+
+
+def secrets_in(headers: httpx.Headers) -> frozenset[str]:
+    """The credentials among the headers, without a scheme such as `Bearer`."""
+    values = (value for name, value in headers.items() if _SECRET_HEADER.search(name))
+    return frozenset(value.rpartition(" ")[2] for value in values)

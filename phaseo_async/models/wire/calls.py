@@ -1,0 +1,89 @@
+"""Tool calls while they arrive, and their arguments once they have."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from ..._core.messages import ToolCall
+from ..._core.plain import clean_text, encode_json, map_strings
+from .limits import past_limit
+from .values import Json, decode
+
+_SURROGATE_ESCAPE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
+
+
+@dataclass(slots=True, eq=False)
+class DraftCall:
+    id: str = ""
+    name: str = ""
+    fragments: list[str] = field(default_factory=list)
+    extra: Json = field(default_factory=dict)
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.fragments)
+
+    @property
+    def is_gateway_tool(self) -> bool:
+        return self.name == "gateway_datetime" or self.name.startswith("phaseo_")
+
+    def finish(self, max_depth: int) -> ToolCall:
+        text = clean_text(self.arguments)
+        extra = self.extra or None
+        try:
+            value = _parse(text) if text.strip() else {}
+        except RecursionError:
+            raise past_limit("argument_depth", max_depth) from None
+        except ValueError as error:
+            problem = f"The arguments are not valid JSON: {error}"
+        else:
+            if text.count("{") + text.count("[") > max_depth and _deeper_than(value, max_depth):
+                raise past_limit("argument_depth", max_depth)
+            if isinstance(value, dict):
+                return ToolCall(self.id, self.name, value, extra=extra)
+            problem = "The arguments are not valid JSON for a tool, which takes an object"
+        return ToolCall(self.id, self.name, {"raw": text}, problem, extra)
+
+
+def arguments_text(value: Any) -> str:
+    """Arguments should be JSON in a string, but some servers send the JSON itself."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return encode_json(value).decode()
+
+
+def is_whole_json(text: str) -> bool:
+    try:
+        _parse(clean_text(text))
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _parse(text: str) -> Any:
+    try:
+        return decode(text)
+    except msgspec.DecodeError:
+        if not _SURROGATE_ESCAPE.search(text):
+            raise
+    # Half a surrogate pair is legal JSON, which msgspec refuses.
+    cleaned = map_strings(json.loads(text), clean_text)
+    return decode(json.dumps(cleaned))
+
+
+def _deeper_than(value: Any, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return False
+    return True

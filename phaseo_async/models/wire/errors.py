@@ -1,0 +1,203 @@
+"""The many envelopes in which servers report an error, read into one."""
+
+import re
+import time
+from collections.abc import Collection, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from http import HTTPStatus
+from typing import Any
+
+from ..._core.errors import AgentGatewayError, AgentStreamError
+from ..._core.plain import clean_text, encode_json, map_strings
+from ..._core.recovery import TRANSIENT, Recovery, describes_overflow, recovery_for
+from .values import (
+    Json,
+    as_object,
+    as_objects,
+    decode_leniently,
+    first_amount,
+    first_string,
+    parse_amount,
+)
+
+_DETAIL_CHARS = 2000
+# Anything shorter is a placeholder for a server that checks none, and matches ordinary words.
+_SHORTEST_SECRET = 6
+_PRIVATE_HEADERS = {"set-cookie", "set-cookie2", "cookie", "authorization", "x-api-key"}
+_CODE = re.compile(r"[\w.-]{1,100}")
+_MIDWAY = "The model provider reported an error partway through the response."
+
+
+def error_from_response(
+    status: int, headers: Mapping[str, str], body: bytes, *, secrets: Collection[str] = ()
+) -> AgentGatewayError:
+    """The error for an HTTP refusal, whatever its body holds. `secrets` appear nowhere in it."""
+    text = redact(body.decode("utf-8", "replace"), secrets)
+    try:
+        parsed = _scrub(decode_leniently(body), secrets)
+    except RecursionError:
+        parsed = None
+    # Gemini wraps its error in a list.
+    envelope = _Envelope(as_object(parsed) or next(iter(as_objects(parsed)), {}))
+    visible = visible_headers(headers, secrets)
+
+    detail = envelope.message or text
+    if 300 <= status < 400:
+        detail = f"redirects are not followed; this one is to {visible.get('location', 'nowhere')}"
+    status_text = _status_text(status)
+    summary = f"Gateway request failed: {status} {status_text}".rstrip()
+    wait = _retry_after(visible)
+    wait = envelope.retry_after if wait is None else wait
+    error = AgentGatewayError(
+        f"{summary} - {_one_line(detail)}" if detail.strip() else summary,
+        code=envelope.code,
+        recovery=envelope.recovery(status, detail, timed=wait is not None),
+        status=status,
+        retry_after_seconds=wait,
+    )
+    error.status_text, error.headers, error.body = status_text, visible, text
+    envelope.describe(error)
+    error.request_id = error.request_id or request_id_in(visible) or error.generation_id
+    return error
+
+
+def error_from_frame(frame: Json, default_code: str, secrets: Collection[str]) -> AgentStreamError:
+    """The error for a failure that was reported inside a 200."""
+    frame = _scrub(frame, secrets)
+    envelope = _Envelope(frame)
+    message = envelope.message or _MIDWAY
+    timed = envelope.retry_after is not None
+    error = AgentStreamError(
+        _one_line(message),
+        code=envelope.code or default_code,
+        recovery=envelope.recovery(envelope.status, message, timed=timed, fallback=default_code),
+        retry_after_seconds=envelope.retry_after,
+    )
+    error.body = encode_json(frame).decode()
+    envelope.describe(error)
+    return error
+
+
+def redact(text: str, secrets: Collection[str]) -> str:
+    for secret in secrets:
+        if len(secret) >= _SHORTEST_SECRET:
+            # Some JSON encoders escape slashes.
+            for spelling in (secret, secret.replace("/", "\\/")):
+                text = text.replace(spelling, "[redacted]")
+    return text
+
+
+def visible_headers(headers: Mapping[str, str], secrets: Collection[str]) -> dict[str, str]:
+    return {
+        name.lower(): redact(value, secrets)
+        for name, value in headers.items()
+        if name.lower() not in _PRIVATE_HEADERS
+    }
+
+
+def request_id_in(headers: Mapping[str, str]) -> str | None:
+    return first_string(*map(headers.get, ("x-request-id", "request-id", "x-phaseo-request-id")))
+
+
+class _Envelope:
+    """`error` may be a code, a sentence or an object, with its fields beside it or inside it."""
+
+    def __init__(self, body: Json) -> None:
+        error = body.get("error")
+        inner = as_object(error)
+        self._fields = fields = as_object(inner.get("metadata")) | body | inner
+        self._upstream = as_object(fields.get("upstream_error"))
+        self._failed = _list_of(int, fields.get("failed_statuses"))
+
+        kind = first_string(fields.get("type"), inner.get("status"))
+        self._kind = None if kind in ("error", "response.error") else kind
+        named = error if isinstance(error, str) and _CODE.fullmatch(error) else None
+        self.code = first_string(inner.get("code"), body.get("code"), named)
+        # A null `code` is the server saying that there is none.
+        if self.code is None and fields.get("code", 0) is not None:
+            self.code = self._kind
+
+        messages = map(fields.get, ("message", "description", "detail", "reason"))
+        self.message = first_string(*messages, error)
+        self.retry_after = first_amount(fields.get("retry_after_seconds"))
+        numbers = _list_of(int, [fields.get("code"), fields.get("status_code")])
+        self.status = next((number for number in numbers if 400 <= number < 600), None)
+
+    def recovery(
+        self, status: int | None, detail: str, *, timed: bool, fallback: str | None = None
+    ) -> Recovery:
+        statuses = self._failed or ([status] if status else [])
+        codes = [self.code]
+        if not self._failed:
+            codes.append(self._kind)
+        elif len(set(self._failed)) == 1:  # The upstream's code is that of the first failure only.
+            codes.append(first_string(self._upstream.get("code")))
+        if not statuses:
+            codes.append(fallback)
+        timed = timed or self._fields.get("reason") == "customer_requests_per_minute"
+        recovery = recovery_for(codes, statuses=statuses, has_retry_after=timed)
+
+        # These two have no code of their own on many servers.
+        words = f"{detail} {self._upstream.get('message')}"
+        if recovery == "fix_input" and "credit balance is too low" in words:
+            return "fix_billing"
+        guessed = recovery in TRANSIENT and not statuses and self.code is None
+        if (recovery == "fix_input" or guessed) and describes_overflow(words, statuses):
+            return "shorten_input"
+        return recovery
+
+    def describe(self, error: AgentGatewayError) -> None:
+        fields = self._fields
+        for name in ("request_id", "generation_id", "reason", "error_type", "error_origin"):
+            setattr(error, name, first_string(fields.get(name)))
+        for name in ("provider_failure_diagnostics", "provider_enablement", "routing_diagnostics"):
+            setattr(error, name, fields.get(name))
+        error.details = fields.get("details")
+        error.param = first_string(fields.get("param"), self._upstream.get("param"))
+        error.failed_providers = _list_of(str, fields.get("failed_providers")) or None
+        error.failed_statuses = self._failed or None
+        error.upstream_error = self._upstream or None
+
+
+def _scrub(value: Any, secrets: Collection[str]) -> Any:
+    return _shallow(map_strings(value, lambda text: redact(clean_text(text), secrets)), 32)
+
+
+def _shallow(value: Any, levels: int) -> Any:
+    """Cut off what nests too deeply to be saved with the run."""
+    if isinstance(value, dict):
+        return {k: _shallow(v, levels - 1) for k, v in value.items()} if levels else None
+    if isinstance(value, list):
+        return [_shallow(item, levels - 1) for item in value] if levels else None
+    return value
+
+
+def _list_of(kind: type, values: Any) -> list[Any]:
+    return [value for value in values if type(value) is kind] if type(values) is list else []
+
+
+def _one_line(text: str) -> str:
+    """A server's words, made safe for a log line or a terminal."""
+    words = " ".join(text[:_DETAIL_CHARS].split())
+    line = "".join(char if char.isprintable() else "\ufffd" for char in words)
+    return f"{line}..." if len(text) > _DETAIL_CHARS else line
+
+
+def _status_text(status: int) -> str:
+    try:
+        return HTTPStatus(status).phrase
+    except ValueError:
+        return ""
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    if (milliseconds := parse_amount(headers.get("retry-after-ms"))) is not None:
+        return milliseconds / 1000
+    value = headers.get("retry-after", "")
+    if (seconds := parse_amount(value)) is not None:
+        return seconds
+    try:
+        date = parsedate_tz(value)
+        return max(mktime_tz(date) - time.time(), 0.0) if date else None
+    except (ValueError, OverflowError):
+        return None

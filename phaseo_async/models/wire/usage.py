@@ -1,0 +1,51 @@
+"""Tokens and cost, under every name that servers give them."""
+
+from ..._core.usage import Usage
+from .values import Json, as_object, first_amount
+
+
+def read_usage(usage: Json, response: Json) -> Usage:
+    """`response` is what surrounds `usage`; the gateway may put the cost there."""
+    inputs = as_object(usage.get("input_tokens_details") or usage.get("prompt_tokens_details"))
+    outputs = as_object(
+        usage.get("output_tokens_details") or usage.get("completion_tokens_details")
+    )
+    sent = _count(usage, "input_tokens", "prompt_tokens", "inputTokens", "promptTokens")
+    received = _count(
+        usage, "output_tokens", "completion_tokens", "outputTokens", "completionTokens"
+    )
+    cached = _count(inputs, "cached_tokens") or _count(
+        usage, "cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens", "cachedTokens"
+    )
+    reasoning = _count(outputs, "reasoning_tokens", "thinking_tokens")
+    return Usage(
+        input_tokens=sent,
+        output_tokens=received,
+        cached_tokens=cached,
+        reasoning_tokens=reasoning or _count(usage, "reasoning_tokens"),
+        total_tokens=_count(usage, "total_tokens", "totalTokens") or sent + received,
+        cost=_cost(usage, response),
+    )
+
+
+def _count(fields: Json, *names: str) -> int:
+    return int(first_amount(*map(fields.get, names)) or 0)
+
+
+def _cost(usage: Json, response: Json) -> float:
+    meta = as_object(response.get("meta"))
+    dollars = first_amount(
+        response.get("cost"),
+        response.get("cost_usd"),
+        usage.get("cost"),
+        usage.get("total_cost"),
+        meta.get("cost"),
+        meta.get("cost_usd"),
+    )
+    if dollars is not None:
+        return dollars
+    pricing = as_object(usage.get("pricing_breakdown") or usage.get("pricing"))
+    nanos = first_amount(
+        response.get("cost_nanos"), meta.get("cost_nanos"), pricing.get("total_nanos")
+    )
+    return (nanos or 0) / 1e9

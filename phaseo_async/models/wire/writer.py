@@ -1,0 +1,214 @@
+"""What writing a request involves on every protocol."""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from msgspec import Raw, Struct
+
+from ..._core.errors import AgentGatewayError
+from ..._core.messages import Message, ToolCall
+from ..._core.model import ModelRequest, ToolSpec
+from ..._core.plain import clean_text, encode_json
+from .reader import Reader
+from .values import Json, as_index, as_object, without_none
+
+_T = TypeVar("_T")
+
+ANY_OBJECT: Json = {"type": "object", "additionalProperties": True}
+
+
+class Defaults(Struct, frozen=True, kw_only=True):
+    """A client's request settings, as plain JSON. `None` is not sent."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    max_output_tokens: int | None = None
+    reasoning: Json | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Json | None = None
+    metadata: Json | None = None
+    user: str | None = None
+    gateway_tools: list[Json] = []
+    verbatim: Json = {}
+    """Settings that have the same name and form on every protocol."""
+    request_options: Json = {}
+
+
+class Writer(ABC):
+    """Encodes one client's requests, and learns what each of its models refuses."""
+
+    path: ClassVar[str]
+    reader: ClassVar[type[Reader]]
+
+    def __init__(self, defaults: Defaults, host: str) -> None:
+        self._defaults = defaults
+        self._host = host
+        self._refused: set[tuple[str, str | bytes]] = set()
+
+    @abstractmethod
+    def _fields(self, request: ModelRequest, model: str) -> Json:
+        """The protocol's own fields. These win over `request_options`, unless they are `None`."""
+
+    @abstractmethod
+    def _message(self, message: Message, model: str) -> list[Json]: ...
+
+    @abstractmethod
+    def _tool(self, tool: ToolSpec) -> Json: ...
+
+    @abstractmethod
+    def _feature_refused(self, words: str, request: ModelRequest) -> str | bytes | None:
+        """The feature that a 400 or 422 complains of, if the request can do without it."""
+
+    def _suggestions(self, model: str) -> Json:
+        """Fields that `request_options` may replace, or remove with `None`."""
+        return {}
+
+    def encode(self, request: ModelRequest, model: str) -> bytes:
+        defaults = self._defaults
+        body = self._suggestions(model) | defaults.request_options | defaults.verbatim
+        sampling = {
+            "temperature": _either(request.temperature, defaults.temperature),
+            "top_p": _either(request.top_p, defaults.top_p),
+        }
+        body |= without_none(sampling | self._fields(request, model))
+        return encode_json({"model": clean_text(model), "stream": True} | without_none(body))
+
+    def learn(self, error: AgentGatewayError, request: ModelRequest, model: str) -> bool:
+        """Remember a feature that `model` refuses. True if encoding again may now help."""
+        if error.recovery != "fix_input" or error.status not in (400, 422, 502):
+            return False
+        words = f"{error} {error.param} {error.details} {error.upstream_error}"
+        if feature := self._feature_refused(words, request):
+            self._refused.add((model, feature))
+        return bool(feature)
+
+    def output_limit(self, request: ModelRequest) -> int | None:
+        return _either(request.max_output_tokens, self._defaults.max_output_tokens)
+
+    def warnings(self, request: ModelRequest, model: str) -> tuple[str, ...]:
+        if self._schema_refused(request, model):
+            return ("The server refused the output schema, so it went in the instructions.",)
+        return ()
+
+    def serves(self, *domains: str) -> bool:
+        return any(in_domain(self._host, domain) for domain in domains)
+
+    def _instructions(self, request: ModelRequest, model: str) -> str | None:
+        """All system text in one, since some providers keep only the last that they are sent."""
+        texts = [request.instructions, *(m.text for m in request.messages if m.role == "system")]
+        if self._schema_refused(request, model):
+            schema = self._schema(request).decode()
+            texts.append(f"Answer with nothing but JSON that fits this JSON Schema:\n{schema}")
+        return clean_text("\n\n".join(dict.fromkeys(filter(None, texts)))) or None
+
+    def _history(self, request: ModelRequest, model: str) -> list[tuple[Message, list[Raw]]]:
+        messages = [message for message in request.messages if message.role != "system"]
+        # Servers refuse a trailing assistant message, or write on from it; we want a new answer.
+        while len(messages) > 1 and messages[-1].interrupted and not messages[-1].tool_calls:
+            messages.pop()
+        return _once(request, (self, model), messages, lambda item: self._message(item, model))
+
+    def _tools(self, request: ModelRequest) -> list[Any] | None:
+        encoded = _once(request, self, request.tools, lambda tool: [self._tool(tool)])
+        return [*(raw for _, (raw,) in encoded), *self._defaults.gateway_tools] or None
+
+    def _format(self, request: ModelRequest) -> Json | None:
+        """The response format in the flat form of Responses. The gateway's default is strict."""
+        if request.output_schema is not None:
+            given: Json = {"type": "json_schema", "schema": request.output_schema}
+        elif self._defaults.response_format:
+            given = dict(self._defaults.response_format)
+            given |= as_object(given.pop("json_schema", None))
+        else:
+            return None
+        is_schema = given.get("type") == "json_schema"
+        return {"name": "output", "strict": False} | given if is_schema else given
+
+    def _schema(self, request: ModelRequest) -> bytes:
+        schema = (self._format(request) or {}).get("schema")
+        return b"" if schema is None else encode_json(schema)
+
+    def _schema_refused(self, request: ModelRequest, model: str) -> bool:
+        return bool(self._refused) and (model, self._schema(request)) in self._refused
+
+    def _forced_tool(self) -> str | None:
+        """The name in a `tool_choice` that is written for any of the protocols."""
+        choice = as_object(self._defaults.tool_choice)
+        if choice.get("type") not in ("function", "tool"):
+            return None
+        return choice.get("name") or as_object(choice.get("function")).get("name")
+
+    def _merged(self, name: str, **fields: Any) -> Json | None:
+        """An object of the body that `request_options` may have more fields for."""
+        return as_object(self._defaults.request_options.get(name)) | without_none(fields) or None
+
+    def _native_parts(self, message: Message, model: str) -> list[Json]:
+        native = message.native
+        if native and (native.api, native.model) == (self.reader.api, model):
+            return native.parts
+        return []
+
+
+def lay_out(
+    message: Message, parts: list[Json], text_type: str, call_type: str
+) -> Iterator[tuple[Json, str | ToolCall | None]]:
+    """Pair native parts with the message's text and calls, which may have been edited since.
+
+    A part of `text_type` stands for the next `length` characters, one of `call_type` for the
+    next call, and any other for itself. Text and calls with no part are paired with `{}`.
+    """
+    text, calls = message.text, iter(message.tool_calls)
+    lengths = [as_index(p.get("length")) or 0 for p in parts if p.get("type") == text_type]
+    has_place = bool(lengths)
+    if sum(lengths) != len(text):
+        lengths = [len(text)]
+    spans, start = iter(lengths), 0
+    for part in parts:
+        if part.get("type") == text_type:
+            end = start + next(spans, 0)
+            if end > start:
+                yield part, text[start:end]
+            start = end
+        elif part.get("type") != call_type:
+            yield part, None
+        elif call := next(calls, None):
+            if text and not has_place:
+                has_place = True
+                yield {}, text
+            yield part, call
+    if text and not has_place:
+        yield {}, text
+    for call in calls:
+        yield {}, call
+
+
+def legal_id(call_id: str | None, legal: re.Pattern[str], length: int = 24) -> str:
+    """An id from another provider may be refused; its stand-in is the same on every request."""
+    if call_id and legal.fullmatch(call_id):
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:length]
+
+
+def in_domain(host: str, domain: str) -> bool:
+    return f".{host}".endswith(f".{domain}")
+
+
+def _either(value: _T | None, default: _T | None) -> _T | None:
+    return default if value is None else value
+
+
+def _once(
+    request: ModelRequest, key: Any, values: Sequence[_T], convert: Callable[[_T], list[Json]]
+) -> list[tuple[_T, list[Raw]]]:
+    """Encode each value once in a call. An entry holds its value, so its `id` is not reused."""
+    known = request.cache.get(key, {})
+    entries = [
+        known.get(id(value)) or (value, [Raw(encode_json(item)) for item in convert(value)])
+        for value in values
+    ]
+    request.cache[key] = {id(entry[0]): entry for entry in entries}
+    return entries
