@@ -1,13 +1,19 @@
 """Where runs are kept: in memory, in a SQLite file or in Postgres."""
 
+from .cancel import cancel_run
 from .memory import MemoryStore
+from .postgres import PostgresStore
 from .protocol import RunSummary, StateAccessor, Store
 from .replay import Replay
+from .sqlite import SQLiteStore
 
 __all__ = [
     "MemoryStore",
+    "PostgresStore",
     "Replay",
     "RunSummary",
+    "SQLiteStore",
     "StateAccessor",
     "Store",
+    "cancel_run",
 ]

@@ -1,5 +1,6 @@
 """This process's subscribers, and the messages that they have yet to read."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -19,6 +20,14 @@ class Hub:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._channels: dict[str, set[Subscription]] = {}
+        self.revision = 0
+        """Goes up whenever `channels` may have changed."""
+        self._token = os.urandom(8).hex()
+
+    @property
+    def name(self) -> str:
+        """Marks what it sends, which its own subscribers already have. A fork has another."""
+        return f"{self._token}.{os.getpid()}"
 
     @property
     def in_use(self) -> bool:
@@ -31,6 +40,7 @@ class Hub:
     def add(self, subscription: "Subscription") -> None:
         with self.lock:
             self._channels.setdefault(subscription.channel, set()).add(subscription)
+            self.revision += 1
 
     def remove(self, subscription: "Subscription") -> None:
         with self.lock:
@@ -38,6 +48,7 @@ class Hub:
             others.discard(subscription)
             if not others:
                 self._channels.pop(subscription.channel, None)
+                self.revision += 1
 
     def deliver(self, channel: str, message: bytes) -> None:
         with self.lock:

@@ -16,8 +16,10 @@ from ._script import (
     Think,
     Wait,
 )
+from .store_checks import STORE_CHECKS, check_store
 
 __all__ = [
+    "STORE_CHECKS",
     "Call",
     "Cut",
     "Drop",
@@ -32,4 +34,5 @@ __all__ = [
     "Stall",
     "Think",
     "Wait",
+    "check_store",
 ]

@@ -77,7 +77,8 @@ class Postgres:
         self._process = self._spawn("postgres", "-D", "data", "-p", str(self.port), *options)
         while self._process.poll() is None:
             try:
-                return self._psycopg.connect(self.dsn(), connect_timeout=10).close()
+                self._psycopg.connect(self.dsn(), connect_timeout=10).close()
+                return
             except self._psycopg.OperationalError:
                 time.sleep(0.02)
         raise RuntimeError((self._folder / "log").read_text())

@@ -1,0 +1,162 @@
+"""A SQLite store's three threads: one reads, one writes and one relays live messages."""
+
+import copy
+import json
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from ..._core.errors import AgentStateError, AgentStoreError
+from .._hub import Hub
+from .._workers import Job, Session
+from .file import File
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.02
+KEEP_SECONDS = 5.0
+
+_MESSAGES = """
+CREATE TABLE messages (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    sent_at REAL NOT NULL,
+    sender TEXT NOT NULL,
+    channel TEXT NOT NULL,
+    message BLOB NOT NULL
+)"""
+
+
+class Reader(Session):
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._connection: sqlite3.Connection | None = None
+
+    @property
+    def db(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self._connection = self._open()
+        return self._connection
+
+    def rows(self, sql: str, values: Any = ()) -> list[Any]:
+        """One statement, outside any transaction."""
+        db = self.db
+        return self._file.when_unlocked(lambda: db.execute(sql, values).fetchall())
+
+    def perform(self, work: Callable[[Self], T]) -> T:
+        try:
+            return work(self)
+        except (sqlite3.Error, OSError) as error:
+            self.close()  # Whatever state the failure left, the next call starts afresh.
+            raise self._file.translate(error) from error
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def _open(self) -> sqlite3.Connection:
+        return self._file.open()
+
+
+class Writer(Reader):
+    """Commits all waiting jobs together, so that many runs share one fsync.
+
+    A job that refuses, with `AgentStateError`, must do so before it writes.
+    """
+
+    batch = 256
+
+    def perform_all(self, jobs: list[Job]) -> None:
+        locked = False
+        try:
+            self.perform(lambda _: self.rows("BEGIN IMMEDIATE"))
+            locked = True
+            self.perform(lambda _: self._commit(jobs))
+        except Exception as error:
+            self.close()
+            if locked and len(jobs) > 1:  # One run's oversized entry must not fail the others.
+                for job in jobs:
+                    self.perform_all([job])
+            else:
+                for job in jobs:
+                    job.error = copy.copy(error) if len(jobs) > 1 else error
+
+    def _commit(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if not job.abandoned:
+                try:
+                    job.result, job.error = job.work(self), None
+                except AgentStateError as refusal:
+                    job.error = refusal
+        self.db.execute("COMMIT")
+
+
+class Relay(Reader):
+    """Messages between processes, by way of a side file that no journal waits for."""
+
+    def __init__(self, journals: File, hub: Hub) -> None:
+        super().__init__(
+            File(
+                path=Path(f"{journals.path}-live"),
+                application_id=int.from_bytes(b"PhaL"),
+                schema=(_MESSAGES,),
+                durable=False,
+                create=True,
+                timeout=journals.timeout,
+                permissions_of=journals.path,
+            )
+        )
+        self._journals = journals
+        self._hub = hub
+        self._sender = hub.name
+        self._last_id: int | None = None
+        self._next_poll = 0.0
+        self._prune_at: float | None = None
+        self._last_sent = 0.0
+
+    def send(self, channel: str, message: bytes) -> None:
+        self._last_sent = time.time()
+        self._prune_at = self._prune_at or self._last_sent + KEEP_SECONDS
+        self.rows(
+            "INSERT INTO messages (sent_at, sender, channel, message) VALUES (?, ?, ?, ?)",
+            (self._last_sent, self._sender, json.dumps(channel), message),
+        )
+
+    def catch_up(self) -> None:
+        """Deliver what has been sent, so that whoever subscribes next gets only what is new."""
+        self._next_poll = time.monotonic() + POLL_SECONDS
+        if self._connection is None and not self._file.path.exists():
+            self._last_id = 0  # The first publisher makes the file.
+        elif self._last_id is None:
+            [(self._last_id,)] = self.rows("SELECT coalesce(max(id), 0) FROM messages")
+        else:
+            for self._last_id, channel, message in self.rows(
+                "SELECT id, channel, CASE WHEN sender != ? THEN message END "
+                "FROM messages WHERE id > ? ORDER BY id",
+                (self._sender, self._last_id),
+            ):
+                if message is not None:
+                    self._hub.deliver(json.loads(channel), message)
+
+    def tend(self) -> float | None:
+        with suppress(AgentStoreError):  # Messages may be lost, and the next round tries again.
+            self.perform(Relay._prune)
+            if self._hub.in_use and time.monotonic() >= self._next_poll:
+                self.perform(Relay.catch_up)
+        if self._hub.in_use:
+            return POLL_SECONDS
+        self._last_id = None
+        return KEEP_SECONDS if self._prune_at else None
+
+    def _prune(self) -> None:
+        now = time.time()
+        if self._prune_at and now >= self._prune_at:
+            self._prune_at = now + KEEP_SECONDS if now - self._last_sent <= KEEP_SECONDS else None
+            self.rows("DELETE FROM messages WHERE sent_at < ?", (now - KEEP_SECONDS,))
+
+    def _open(self) -> sqlite3.Connection:
+        self._journals.open().close()  # No side file appears next to a file that is not ours.
+        return super()._open()
