@@ -1,0 +1,108 @@
+"""Finding what the command line names: an agent, its context and a store."""
+
+import importlib
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import AsyncIterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from .. import Agent, AgentConfigError
+from ..stores import PostgresStore, SQLiteStore, Store
+
+AGENT_HELP = "module:attribute, such as shop.agents:support; or demo"
+
+_POSTGRES = re.compile(r"postgres(ql)?://|(host|hostaddr|port|dbname|user|password|service)\s*=")
+
+
+def load_object(spec: str) -> Any:
+    """Import `module:attribute` or `path/to/file.py:attribute`."""
+    location, _, attribute = spec.strip().rpartition(":")
+    if not (location and attribute):
+        raise AgentConfigError(f"Expected module:attribute, such as shop:agent, not {spec!r}")
+    module = _import(location)
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        agents = [name for name, value in vars(module).items() if isinstance(value, Agent)]
+        hint = f". Its agents are: {', '.join(agents)}" if agents else ""
+        raise AgentConfigError(f"{location} has no attribute {attribute!r}{hint}") from None
+
+
+def load_agent(spec: str) -> Agent[Any, Any]:
+    """The agent at `module:attribute`. `demo` is the demo's, on its scripted model."""
+    if spec.strip() == "demo":
+        from ._demo_agent import demo_agent
+
+        return demo_agent()
+    agent = load_object(spec)
+    if not isinstance(agent, Agent):
+        raise AgentConfigError(f"{spec} is not an Agent: its type is {type(agent).__name__}")
+    return agent
+
+
+@asynccontextmanager
+async def open_context(spec: str | None) -> AsyncIterator[Any]:
+    """The value at `module:attribute`, or what the function or class there makes.
+
+    What is made is awaited or entered, if it can be.
+    """
+    context = None if spec is None else load_object(spec)
+    async with AsyncExitStack() as stack:
+        if inspect.isroutine(context) or inspect.isclass(context):
+            try:
+                context = await _entered(context(), stack)
+            except Exception as error:
+                raise _user_failure(f"Cannot make the context {spec}", error) from error
+        yield context
+
+
+def open_store(location: str, *, create: bool) -> Store:
+    """A SQLite path or a Postgres URL. Without `create`, a mistyped one leaves nothing behind."""
+    location = location.strip()
+    if _POSTGRES.match(location):
+        return PostgresStore(location, create=create)
+    if scheme := re.match(r"[\w+.-]+://", location):  # The rest may hold a password.
+        raise AgentConfigError(f"A database is a SQLite path or postgresql://, not {scheme[0]}")
+    return SQLiteStore(Path(location).expanduser(), create=create)
+
+
+async def _entered(made: Any, stack: AsyncExitStack) -> Any:
+    if isinstance(made, AbstractAsyncContextManager):
+        return await stack.enter_async_context(made)
+    if isinstance(made, AbstractContextManager):
+        return stack.enter_context(made)
+    return await made if inspect.isawaitable(made) else made
+
+
+def _import(location: str) -> Any:
+    folders, name = [os.getcwd()], location
+    if location.endswith(".py"):
+        path = Path(location).expanduser().absolute()
+        if not path.is_file():
+            raise AgentConfigError(f"There is no file {location}")
+        folders, name = [str(path.parent), *folders], path.stem
+    # A console script, unlike `python -m`, does not look in the working directory.
+    sys.path[:0] = folders
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise AgentConfigError(f"There is no module {name!r} here or installed") from None
+        raise _user_failure(f"Cannot import {location}", error) from error
+
+
+def _user_failure(what: str, error: Exception) -> AgentConfigError:
+    """A fault in the user's own code, for which only its traceback will do."""
+    traceback.print_exception(error)
+    return AgentConfigError(f"{what}: {type(error).__name__}: {error}")
