@@ -6,11 +6,12 @@ from typing import Any
 import anyio
 
 from .._core import checks
-from .._core.errors import AgentConflictError, AgentRunNotFoundError, AgentTimeoutError
+from .._core.errors import AgentConflictError, AgentTimeoutError
 from .._core.journal import TurnEnded, decode_entries
 from .._core.plain import clean_text, encode_json
 from .._core.result import RunResult, snapshot
 from .._core.state import RunState
+from ._base import not_found
 from .protocol import Store
 from .summary import summary_of
 
@@ -28,30 +29,48 @@ async def cancel_run(
     """
     checks.check_seconds("timeout", timeout)
     with anyio.move_on_after(timeout):
-        wait = 0.01
+        state, asked_turn, wait = await _load(store, run_id), None, 0.01
         # The run may pause, or change hands, between any two of these steps.
-        while True:
-            if not await store.request_cancel(run_id):
+        while state.status not in _FINISHED:
+            if (summary := await store.summary(run_id)) is None:
+                raise not_found(run_id)
+            if not summary.live:
                 with suppress(AgentConflictError):
-                    return await _cancel_idle(store, run_id, clean_text(reason))
-            await anyio.sleep(wait := min(wait * 2, 0.5))
+                    return await _cancel_idle(store, state, clean_text(reason))
+            elif asked_turn != state.turn_id:
+                # Once a turn only: a repeat could reach the message that follows the cancellation.
+                await store.request_cancel(run_id)
+                asked_turn = state.turn_id
+            await anyio.sleep(wait := min(wait * 2, 0.25))
+            await _follow_to_an_end(store, state)
+        return snapshot(state)
     raise AgentTimeoutError(
-        f"Run {run_id} was asked to cancel, and is still going after {timeout}s"
+        f"Run {run_id} was asked to cancel, and is still going after {timeout:g}s"
     )
 
 
-async def _cancel_idle(store: Store, run_id: str, reason: str) -> RunResult[Any]:
+async def _load(store: Store, run_id: str) -> RunState:
     if not (stored := await store.read(run_id)):
-        raise AgentRunNotFoundError(f"Run {run_id} not found")
-    state = RunState.of(decode_entries(stored))
-    if state.status not in _FINISHED:
-        state.apply(ending := TurnEnded(status="cancelled", error=reason))
-        await store.append(
-            run_id,
-            [encode_json(ending)],
-            expected=len(stored),
-            holder="cancel_run",
-            summary=summary_of(state),
-            release=True,
-        )
-    return snapshot(state)
+        raise not_found(run_id)
+    return RunState.of(decode_entries(stored))
+
+
+async def _follow_to_an_end(store: Store, state: RunState) -> None:
+    position = len(state.entries)
+    for entry in decode_entries(await store.read(state.run_id, position), position):
+        if state.status not in _FINISHED:
+            state.apply_stored(entry)
+
+
+async def _cancel_idle(store: Store, state: RunState, reason: str) -> RunResult[Any]:
+    ending = TurnEnded(status="cancelled", error=reason)
+    cancelled = RunState.of([*state.entries, ending])
+    await store.append(
+        state.run_id,
+        [encode_json(ending)],
+        expected=len(state.entries),
+        holder="cancel_run",
+        summary=summary_of(cancelled),
+        release=True,
+    )
+    return snapshot(cancelled)

@@ -1,3 +1,5 @@
+import sqlite3
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 
 import anyio
@@ -10,8 +12,40 @@ PATIENCE = 60
 def open_store(location, **options):
     if location == "memory":
         return MemoryStore(**options)
-    kind = PostgresStore if location.startswith("postgres") else SQLiteStore
+    kind = PostgresStore if is_postgres(location) else SQLiteStore
     return kind(location, **options)
+
+
+def is_postgres(location):
+    return location.startswith("postgres")
+
+
+def table(location, name):
+    return f"phaseo_{name}" if is_postgres(location) else name
+
+
+def connect(location):
+    """A connection that goes round the store."""
+    if is_postgres(location):
+        import psycopg
+
+        return closing(psycopg.connect(location, autocommit=True))
+    return closing(sqlite3.connect(location, isolation_level=None, timeout=PATIENCE))
+
+
+def execute(location, sql):
+    with connect(location) as connection:
+        cursor = connection.execute(sql)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextmanager
+def locked(location):
+    """Keep every writer out, as a migration or a forgotten transaction would."""
+    with connect(location) as connection:
+        lock = "BEGIN; LOCK phaseo_runs IN EXCLUSIVE MODE"
+        connection.execute(lock if is_postgres(location) else "BEGIN IMMEDIATE")
+        yield
 
 
 async def append(store, run_id="run", entries=(b"{}",), *, expected=0, holder="me", release=False):

@@ -116,6 +116,10 @@ def _parse(dsn: object) -> dict[str, Any]:
     """libpq's complaints quote the text, password and all, so none of them is passed on."""
     if not isinstance(dsn, str):
         raise AgentConfigError(f"dsn must be a string, not {type(dsn).__name__}")
+    if not dsn.strip():  # As from an unset variable. libpq would pick a local server by itself.
+        raise AgentConfigError(
+            "dsn is empty. To use only libpq's PG* variables, give postgresql://"
+        )
     # SQLAlchemy's URLs name a driver, as in postgresql+asyncpg://.
     text = re.sub(r"^(postgres(?:ql)?)\+\w+://", r"\1://", dsn.strip())
     with suppress(psycopg.Error, UnicodeError):

@@ -133,11 +133,12 @@ class Relay(Reader):
         elif self._last_id is None:
             [(self._last_id,)] = self.rows("SELECT coalesce(max(id), 0) FROM messages")
         else:
-            for self._last_id, channel, message in self.rows(
+            for number, channel, message in self.rows(
                 "SELECT id, channel, CASE WHEN sender != ? THEN message END "
                 "FROM messages WHERE id > ? ORDER BY id",
                 (self._sender, self._last_id),
             ):
+                self._last_id = number
                 if message is not None:
                     self._hub.deliver(json.loads(channel), message)
 
