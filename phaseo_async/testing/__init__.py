@@ -1,6 +1,7 @@
 """Test agents, stores and model clients with no model server."""
 
 from ._gateway import FakeGateway
+from ._model_checks import MODEL_CLIENT_CHECKS, check_model_client
 from ._request import RecordedRequest
 from ._script import (
     Call,
@@ -19,6 +20,7 @@ from ._script import (
 from .store_checks import STORE_CHECKS, check_store
 
 __all__ = [
+    "MODEL_CLIENT_CHECKS",
     "STORE_CHECKS",
     "Call",
     "Cut",
@@ -34,5 +36,6 @@ __all__ = [
     "Stall",
     "Think",
     "Wait",
+    "check_model_client",
     "check_store",
 ]

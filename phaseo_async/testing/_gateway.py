@@ -78,6 +78,11 @@ class FakeGateway:
         self._steps += [step if callable(step) else to_parts(step) for step in steps]
         return self
 
+    @property
+    def model(self) -> str:
+        """The model of a request that names none."""
+        return self.client.model
+
     def stream(self, request: ModelRequest) -> AsyncIterator[ModelDelta | ModelResponse]:
         return self.client.stream(request)
 
