@@ -61,7 +61,10 @@ OWN_CODES: dict[str, Recovery] = {
     "run_conflict": "give_up",
     "already_answered": "give_up",
     "lease_lost": "give_up",
+    "worker_lost": "retry",
+    "invalid_event_id": "fix_input",
     "store_failed": "retry",
+    "store_missing": "fix_setup",
     "store_corrupt": "fix_setup",
     "newer_format": "fix_setup",
 }

@@ -1,5 +1,7 @@
 """Where runs are kept: in memory, in a SQLite file or in Postgres."""
 
+from ._follow import Follower, follow
+from ._relay import relay
 from .cancel import cancel_run
 from .memory import MemoryStore
 from .postgres import PostgresStore
@@ -8,6 +10,7 @@ from .replay import Replay
 from .sqlite import SQLiteStore
 
 __all__ = [
+    "Follower",
     "MemoryStore",
     "PostgresStore",
     "Replay",
@@ -16,4 +19,6 @@ __all__ = [
     "StateAccessor",
     "Store",
     "cancel_run",
+    "follow",
+    "relay",
 ]

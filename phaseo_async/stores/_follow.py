@@ -1,0 +1,261 @@
+"""Following a run from any process: its journal first, then its live turn."""
+
+import math
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, suppress
+from datetime import datetime
+from typing import Self
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from .._core import checks
+from .._core.errors import AgentError
+from .._core.events import Event, RunFailed, RunSuspended, TerminalEvent
+from .._core.journal import now
+from ._base import not_found
+from ._broadcast import Broadcast, Mailbox
+from ._notes import ASK_EVERY, CATCH_UP, STAY, Note, decode_notes, notes_channel, requests_channel
+from ._playback import Playback, parse_event_id
+from .protocol import Store
+
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.05, 1.0
+_EVENTS_BETWEEN_CHECKPOINTS = 64
+
+
+def follow(
+    store: Store,
+    run_id: str,
+    *,
+    after: str | int | None = None,
+    turn: datetime | None = None,
+    patience: float = 0,
+) -> "Follower":
+    """Read a run's events: `async with follow(...) as events: async for id, event in events`.
+
+    It ends with the journal's last terminal event. Stored events have an id; live ones have
+    `None`. Applying deltas and resets in order gives exactly the model's text, wherever the reader
+    came in. If the run's worker has died, it ends with an unsaved `run.failed` (`worker_lost`).
+
+    Entering raises `AgentRunNotFoundError`, or `AgentConfigError` for an id that the run lacks.
+
+    Args:
+        after: The last event id that the reader saw, or a journal position.
+        turn: The timestamp of a `run.started` or `run.resumed`, to get that turn alone.
+        patience: Seconds to wait for a worker if the run does not exist yet, has nothing after
+            `after`, was suspended or has lost its worker. For fleets, which take runs up unasked.
+    """
+    checks.check_number("patience", patience, 0)
+    return Follower(store, run_id, after, turn, patience)
+
+
+class Follower:
+    """Holds no task or cancel scope, so a generator may use it. A cancelled pull loses nothing."""
+
+    def __init__(
+        self,
+        store: Store,
+        run_id: str,
+        after: str | int | None,
+        turn: datetime | None,
+        patience: float,
+    ) -> None:
+        self._store = store
+        self._run_id = run_id
+        self._after = None if after is None else parse_event_id(after)
+        self._one_turn = turn is not None
+        self._patience = patience
+        self._playback = Playback(turn)
+        self._notes: deque[Note] = deque()
+        self._mailbox: Mailbox | None = None
+        self._remote = _Remote(store, run_id)
+        self._suspension: tuple[str | None, Event] | None = None
+        self._unattended_since = math.inf
+        self._entered = self._finished = self._owes_poll = False
+        self._given = 0
+
+    async def __aenter__(self) -> Self:
+        playback = self._playback
+        self._look_here()
+        await self._read()
+        if not (playback.unplayed or self._patience):
+            raise not_found(self._run_id)
+        if self._after is not None:
+            playback.skip(*self._after)
+        if self._mailbox is None:
+            self._play_all()
+        elif self._after is None and not self._one_turn:
+            await self._catch_up_with(self._mailbox.broadcast.bookmark())
+        if self._after is None and not self._one_turn:
+            playback.doubt_shown_text()
+        self._finished = self._at_end and not playback.ready and not self._patience
+        if self._mailbox is None and self._patience:
+            await self._remote.open()
+        self._entered = True
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._finished = True
+        if self._mailbox is not None:
+            self._mailbox.close()
+        await self._remote.close()
+
+    def __aiter__(self) -> Self:
+        if not self._entered:
+            raise RuntimeError("Enter follow(...) with `async with` before iterating it")
+        return self
+
+    async def __anext__(self) -> tuple[str | None, Event]:
+        ready = self._playback.ready
+        self._given += 1
+        if self._given % _EVENTS_BETWEEN_CHECKPOINTS == 0:
+            await checkpoint()
+        while not self._finished:
+            if not ready:
+                await self._advance()
+                continue
+            item = ready.popleft()
+            if isinstance(item[1], TerminalEvent):
+                if self._patience and isinstance(item[1], RunSuspended) and not self._suspension:
+                    self._suspension = item
+                    continue
+                self._finished = self._one_turn or item[0] is None or (self._at_end and not ready)
+            self._suspension = None
+            return item
+        raise StopAsyncIteration
+
+    @property
+    def _at_end(self) -> bool:
+        playback = self._playback
+        return bool(playback.state and playback.state.ending) and not playback.unplayed
+
+    async def _advance(self) -> None:
+        """Do one thing that may bring an event."""
+        if self._notes:
+            if self._playback.is_behind(self._notes[0]):
+                await self._catch_up_with(self._notes[0])
+            self._playback.play_note(self._notes.popleft())
+        elif self._mailbox is not None:
+            self._notes += await self._mailbox.take()
+            if not self._notes:
+                await self._leave(self._mailbox.broadcast)
+        elif self._owes_poll:
+            await self._poll()
+            self._owes_poll = False
+        else:
+            self._notes += await self._remote.receive(self._playback)
+            self._owes_poll = not self._notes
+
+    async def _catch_up_with(self, note: Note) -> None:
+        """Play no further than the note, so that live events keep their place among stored ones."""
+        playback, has_read = self._playback, False
+        while playback.is_behind(note):
+            if playback.unplayed:
+                playback.play_entry()
+            elif has_read:
+                break
+            else:
+                await self._read()
+                has_read = True
+
+    async def _leave(self, broadcast: Broadcast) -> None:
+        """The turn here is over, and yet its terminal event has not been given."""
+        await self._read()
+        self._play_all()
+        self._look_here()
+        taken_over = self._playback.turn != broadcast.bookmark().turn
+        if broadcast.failure and not (taken_over or self._at_end or self._patience):
+            self._playback.ready.append((None, broadcast.failure))  # It could not be saved.
+
+    async def _poll(self) -> None:
+        """Nothing has been heard for a while, so ask the store."""
+        playback, summary = self._playback, await self._store.summary(self._run_id)
+        if summary and summary.position > playback.position:
+            await self._read()
+        if playback.unplayed or (summary and summary.live):
+            self._unattended_since = math.inf
+            return self._play_all()
+        self._unattended_since = min(self._unattended_since, anyio.current_time())
+        if anyio.current_time() - self._unattended_since < self._patience:
+            return
+        if summary is None or playback.state is None:
+            raise not_found(self._run_id)
+        if self._suspension is not None:
+            playback.ready.append(self._suspension)
+        elif self._at_end:
+            self._finished = True
+        else:
+            playback.ready.append((None, _worker_lost(self._run_id, summary.agent_id)))
+
+    def _look_here(self) -> None:
+        broadcast = Broadcast.find(self._store, self._run_id)
+        self._mailbox = broadcast and Mailbox(broadcast)
+
+    async def _read(self) -> None:
+        playback = self._playback
+        known = playback.position + len(playback.unplayed)
+        playback.unplayed += await self._store.read(self._run_id, known)
+
+    def _play_all(self) -> None:
+        while self._playback.unplayed:
+            self._playback.play_entry()
+
+
+class _Remote:
+    """Notes from a worker in another process, which publishes only while it is asked to."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        self._store = store
+        self._run_id = run_id
+        self._exits = AsyncExitStack()
+        self._messages: AsyncIterator[bytes] | None = None
+        self._wait = _SHORTEST_WAIT
+        self._asked_at = -math.inf
+        self._unanswered = 0
+        self._turn_heard: datetime | None = None
+
+    async def open(self) -> AsyncIterator[bytes]:
+        if self._messages is None:
+            subscription = self._store.subscribe(notes_channel(self._run_id))
+            self._messages = await self._exits.enter_async_context(subscription)
+        return self._messages
+
+    async def close(self) -> None:
+        await self._exits.aclose()
+
+    async def receive(self, playback: Playback) -> list[Note]:
+        """The next notes, or none after a wait that grows with the silence."""
+        messages = await self.open()
+        await self._ask(playback)
+        notes = []
+        with anyio.move_on_after(self._wait):
+            notes = decode_notes(await anext(messages))
+        if notes:
+            self._turn_heard, self._unanswered = notes[-1].turn, 0
+        self._wait = _LONGEST_WAIT if notes else min(self._wait * 2, _LONGEST_WAIT)
+        return notes
+
+    async def _ask(self, playback: Playback) -> None:
+        lacks_text = playback.has_gap or self._turn_heard != playback.turn
+        # A run that nobody relays never answers, so ask it less and less often.
+        soon = min(_SHORTEST_WAIT * 2 ** min(self._unanswered - 1, 10), ASK_EVERY)
+        if anyio.current_time() - self._asked_at < (soon if lacks_text else ASK_EVERY):
+            return
+        with suppress(AgentError):
+            request = CATCH_UP if lacks_text else STAY
+            await self._store.publish(requests_channel(self._run_id), request)
+        self._asked_at, playback.has_gap = anyio.current_time(), False
+        self._unanswered += lacks_text
+
+
+def _worker_lost(run_id: str, agent_id: str) -> RunFailed:
+    message = f"The worker of run {run_id} has died. Continue the run to take it up."
+    return RunFailed(
+        run_id=run_id,
+        agent_id=agent_id,
+        timestamp=now(),
+        status="failed",
+        error=message,
+        error_details=AgentError(message, code="worker_lost").to_details(),
+    )

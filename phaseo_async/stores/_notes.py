@@ -1,0 +1,99 @@
+"""What the worker that executes a turn tells the turn's followers.
+
+The journal is the truth, and notes only add what it does not hold yet. Each note says where it
+belongs, so one that is lost, late or repeated can never put wrong text in front of a reader.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct
+
+from .._core import events
+from .._core.errors import AgentConfigError
+from .._core.events import Event, decode_event, encode_event
+
+Delta = events.TextDelta | events.ReasoningDelta | events.ToolCallDelta
+_NEVER_STORED = Delta | events.ModelRequested | events.ToolPreliminaryResult | events.OutputPartial
+
+# What a follower in another process sends: "go on publishing", and "send the text so far too".
+STAY, CATCH_UP = b"stay", b"catch-up"
+ASK_EVERY = 5.0
+
+
+class Note(Struct, gc=False):
+    """An event that is not stored or, with none, word that the journal has grown."""
+
+    turn: datetime
+    """The timestamp of the turn's first event."""
+    stored: int
+    """How many of the turn's stored events come before it."""
+    event: Event | None = None
+    place: int = 0
+    """For a delta, the length of the text before it. For another event, its serial number."""
+
+
+def notes_channel(run_id: str) -> str:
+    return f"live:{run_id}"
+
+
+def requests_channel(run_id: str) -> str:
+    return f"watch:{run_id}"
+
+
+def is_stored(event: Event) -> bool:
+    while isinstance(event, events.ToolChildEvent):
+        event = event.event
+    return not isinstance(event, _NEVER_STORED)
+
+
+def encode_notes(notes: Iterable[Note]) -> bytes:
+    return msgspec.json.encode(
+        [(n.turn, n.stored, n.event and encode_event(n.event), n.place) for n in notes]
+    )
+
+
+def decode_notes(message: bytes) -> list[Note]:
+    """A message that cannot be read, perhaps from another release, counts as lost."""
+    try:
+        rows = msgspec.json.decode(message, type=list[tuple[datetime, int, str | None, int]])
+        return [
+            Note(turn, stored, decode_event(event) if event else None, place)
+            for turn, stored, event, place in rows
+        ]
+    except (msgspec.DecodeError, AgentConfigError):
+        return []
+
+
+class Draft:
+    """What one attempt has streamed: its text, its reasoning and each call's arguments."""
+
+    __slots__ = ("_first", "_lengths", "_pieces")
+
+    def __init__(self) -> None:
+        self._first: dict[str, Delta] = {}
+        self._pieces: dict[str, list[str]] = {}
+        self._lengths: dict[str, int] = {}
+
+    def length_before(self, delta: Delta) -> int:
+        return self._lengths.get(_strand(delta), 0)
+
+    def add(self, delta: Delta) -> int:
+        """Returns the length of the text that it follows."""
+        strand = _strand(delta)
+        if (before := self._lengths.get(strand)) is None:
+            self._first[strand], self._pieces[strand], before = delta, [], 0
+        self._pieces[strand].append(delta.delta)
+        self._lengths[strand] = before + len(delta.delta)
+        return before
+
+    def text_like(self, delta: Delta) -> str:
+        return "".join(self._pieces.get(_strand(delta), ()))
+
+    def whole(self) -> list[Delta]:
+        return [msgspec.structs.replace(d, delta=self.text_like(d)) for d in self._first.values()]
+
+
+def _strand(delta: Delta) -> str:
+    return f"call:{delta.tool_call_id}" if type(delta) is events.ToolCallDelta else delta.type
