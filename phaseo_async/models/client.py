@@ -12,15 +12,19 @@ from .catalogue import ModelInfo, read_page
 from .endpoint import resolve_endpoint
 from .exchange import Exchange
 from .pool import Pool
-from .settings import GATEWAY_DOMAIN, default_model, request_defaults, request_headers, secrets_in
+from .settings import default_model, request_defaults, request_headers, secrets_in
+from .wire.chat import ChatWriter
 from .wire.limits import Limits, past_limit
+from .wire.messages import MessagesWriter
 from .wire.reader import Expectation, Reader
 from .wire.responses import ResponsesWriter
 from .wire.values import Json, without_none
-from .wire.writer import Writer, in_domain
+from .wire.writer import GATEWAY_DOMAIN, Writer, in_domain
 
 _WRITERS: dict[str, type[Writer]] = {
     "responses": ResponsesWriter,
+    "chat": ChatWriter,
+    "messages": MessagesWriter,
 }
 _DEFAULT_LIMITS = Limits()
 

@@ -12,9 +12,8 @@ from .._core.errors import AgentConfigError
 from .._core.plain import to_plain
 from .._version import __version__
 from .wire.values import Json, without_none
-from .wire.writer import Defaults, in_domain
+from .wire.writer import GATEWAY_DOMAIN, Defaults, in_domain
 
-GATEWAY_DOMAIN = "phaseo.app"
 DEFAULT_MODEL = "phaseo/free"
 
 _OURS_TO_SET = ("model", "stream", "input", "messages", "tools")

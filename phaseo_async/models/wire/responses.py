@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import ClassVar
 
 import msgspec
 from msgspec import Struct
@@ -254,14 +255,15 @@ def _result_item(call: ToolCall, item: Json) -> Json:
 class ResponsesWriter(Writer):
     path = "responses"
     reader = ResponsesReader
+    complaints: ClassVar = {
+        "no_include": r"encrypted.content.{0,40} not supp|(param\w*|field|key|argument)\W+include\b"
+        r"|[`'\"]include[`'\"]|\binclude\W+(is|are) (not|un)",
+    }
 
     def _suggestions(self, model: str) -> Json:
-        if (model, "include") in self._refused:
+        if self._needs(model, "no_include"):
             return {"store": False}
         return {"store": False, "include": ["reasoning.encrypted_content"]}
-
-    def _feature_refused(self, words: str, request: ModelRequest) -> str | None:
-        return "include" if re.search("encrypted.content.{0,40} not supp", words, re.I) else None
 
     def _fields(self, request: ModelRequest, model: str) -> Json:
         defaults, forced = self._defaults, self._forced_tool()

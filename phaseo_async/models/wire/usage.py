@@ -18,12 +18,14 @@ def read_usage(usage: Json, response: Json) -> Usage:
         usage, "cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens", "cachedTokens"
     )
     reasoning = _count(outputs, "reasoning_tokens", "thinking_tokens")
+    # Anthropic counts what it read from its cache, or wrote to it, apart from `input_tokens`.
+    apart = _count(usage, "cache_read_input_tokens") + _count(usage, "cache_creation_input_tokens")
     return Usage(
         input_tokens=sent,
         output_tokens=received,
         cached_tokens=cached,
         reasoning_tokens=reasoning or _count(usage, "reasoning_tokens"),
-        total_tokens=_count(usage, "total_tokens", "totalTokens") or sent + received,
+        total_tokens=_count(usage, "total_tokens", "totalTokens") or sent + received + apart,
         cost=_cost(usage, response),
     )
 

@@ -17,6 +17,7 @@ from .values import Json, as_index, as_object, without_none
 
 _T = TypeVar("_T")
 
+GATEWAY_DOMAIN = "phaseo.app"
 ANY_OBJECT: Json = {"type": "object", "additionalProperties": True}
 
 
@@ -43,11 +44,18 @@ class Writer(ABC):
 
     path: ClassVar[str]
     reader: ClassVar[type[Reader]]
+    complaints: ClassVar[dict[str, str]] = {}
+    """Changes that some models need in a request, and how their refusals ask for each."""
+    known_needs: ClassVar[dict[str, set[str]]] = {}
+    """The changes that a domain's models all need, which saves being refused once."""
 
     def __init__(self, defaults: Defaults, host: str) -> None:
         self._defaults = defaults
         self._host = host
-        self._refused: set[tuple[str, str | bytes]] = set()
+        self._known = {
+            n for at, needs in self.known_needs.items() if self.serves(at) for n in needs
+        }
+        self._learnt: set[tuple[str, str | bytes]] = set()
 
     @abstractmethod
     def _fields(self, request: ModelRequest, model: str) -> Json:
@@ -58,10 +66,6 @@ class Writer(ABC):
 
     @abstractmethod
     def _tool(self, tool: ToolSpec) -> Json: ...
-
-    @abstractmethod
-    def _feature_refused(self, words: str, request: ModelRequest) -> str | bytes | None:
-        """The feature that a 400 or 422 complains of, if the request can do without it."""
 
     def _suggestions(self, model: str) -> Json:
         """Fields that `request_options` may replace, or remove with `None`."""
@@ -78,24 +82,28 @@ class Writer(ABC):
         return encode_json({"model": clean_text(model), "stream": True} | without_none(body))
 
     def learn(self, error: AgentGatewayError, request: ModelRequest, model: str) -> bool:
-        """Remember a feature that `model` refuses. True if encoding again may now help."""
+        """Remember what a refusal asks for. True if encoding again may now help."""
         if error.recovery != "fix_input" or error.status not in (400, 422, 502):
             return False
-        words = f"{error} {error.param} {error.details} {error.upstream_error}"
-        if feature := self._feature_refused(words, request):
-            self._refused.add((model, feature))
-        return bool(feature)
+        words = f"{error} param {error.param} {error.details} {error.upstream_error}"
+        needs = [need for need, said in self.complaints.items() if re.search(said, words, re.I)]
+        # A model that refuses one schema may take the next.
+        self._learnt |= {(model, self._schema(request) if n == "schema" else n) for n in needs}
+        return bool(needs)
 
     def output_limit(self, request: ModelRequest) -> int | None:
         return _either(request.max_output_tokens, self._defaults.max_output_tokens)
 
     def warnings(self, request: ModelRequest, model: str) -> tuple[str, ...]:
         if self._schema_refused(request, model):
-            return ("The server refused the output schema, so it went in the instructions.",)
+            return ("The server does not take this output schema, so it went in the instructions.",)
         return ()
 
     def serves(self, *domains: str) -> bool:
         return any(in_domain(self._host, domain) for domain in domains)
+
+    def _needs(self, model: str, change: str) -> bool:
+        return change in self._known or (model, change) in self._learnt
 
     def _instructions(self, request: ModelRequest, model: str) -> str | None:
         """All system text in one, since some providers keep only the last that they are sent."""
@@ -110,7 +118,8 @@ class Writer(ABC):
         # Servers refuse a trailing assistant message, or write on from it; we want a new answer.
         while len(messages) > 1 and messages[-1].interrupted and not messages[-1].tool_calls:
             messages.pop()
-        return _once(request, (self, model), messages, lambda item: self._message(item, model))
+        key = (self, model, len(self._learnt))
+        return _once(request, key, messages, lambda item: self._message(item, model))
 
     def _tools(self, request: ModelRequest) -> list[Any] | None:
         encoded = _once(request, self, request.tools, lambda tool: [self._tool(tool)])
@@ -133,7 +142,9 @@ class Writer(ABC):
         return b"" if schema is None else encode_json(schema)
 
     def _schema_refused(self, request: ModelRequest, model: str) -> bool:
-        return bool(self._refused) and (model, self._schema(request)) in self._refused
+        if not (self._known or self._learnt) or not (schema := self._schema(request)):
+            return False
+        return "schema" in self._known or (model, schema) in self._learnt
 
     def _forced_tool(self) -> str | None:
         """The name in a `tool_choice` that is written for any of the protocols."""
