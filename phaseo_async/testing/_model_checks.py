@@ -181,7 +181,7 @@ async def calls_arrive_whole_and_in_order(make_client: MakeClient) -> None:
 
 
 async def a_saved_turn_goes_back_unchanged(make_client: MakeClient) -> None:
-    turn = [Think("Look it up."), "Looking.", Call("weather", {"city": "Oslo"})]
+    turn: ScriptStep = [Think("Look it up."), "Looking.", Call("weather", {"city": "Oslo"})]
     async with _subject(make_client, turn, "Cold.") as subject:
         message = (await subject.ask())[1].message
         result = Message("tool", "-3 °C", tool_call_id="call_1", name="weather")
@@ -281,7 +281,8 @@ async def cancelling_hangs_up(make_client: MakeClient) -> None:
         except Exception:
             return  # Reported below, and not as a group.
 
-    for step in (["Half", Stall()], [Wait(3600), Drop()]):
+    silences: list[ScriptStep] = [["Half", Stall()], [Wait(3600), Drop()]]
+    for step in silences:
         cancelled: list[bool] = []
         async with _subject(make_client, step) as subject:
             async with anyio.create_task_group() as tasks:

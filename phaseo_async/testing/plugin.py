@@ -1,4 +1,8 @@
-"""Fixtures for pytest. With no hooks and no autouse, other suites are unaffected."""
+"""Fixtures for pytest. With no hooks and no autouse, other suites are unaffected.
+
+pytest loads a plugin for every suite in the environment, so the wheel also ships this file as a
+top-level module. From there it imports nothing of ours until a fixture is asked for.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from . import FakeGateway
+    from phaseo_async.testing import FakeGateway
 
 _CLEANUP_SECONDS = 5.0
 
@@ -16,7 +20,7 @@ _CLEANUP_SECONDS = 5.0
 @pytest.fixture
 def fake_gateway() -> Iterator[FakeGateway]:
     """An empty `FakeGateway` to `add` steps to. It is verified when the test ends."""
-    from . import FakeGateway
+    from phaseo_async.testing import FakeGateway
 
     with FakeGateway() as fake:
         yield fake
@@ -33,7 +37,7 @@ async def no_leaked_runs(anyio_backend: object, run_cleanup_timeout: float) -> A
     """Wait for runs that are cleaning up, as after a `break`, and fail on any that go on."""
     import anyio
 
-    from .. import live_runs, wait_for_runs
+    from phaseo_async import live_runs, wait_for_runs
 
     yield
     with anyio.move_on_after(run_cleanup_timeout):
