@@ -14,10 +14,12 @@ import urllib.request
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import anyio
 import httpx
+import sniffio
 from anyio.lowlevel import EventLoopToken, current_token
 
 from .._core.errors import AgentConfigError
@@ -80,6 +82,8 @@ class Pool:
 
     def __init__(self, url: httpx.URL, transport: str) -> None:
         proxy = _proxy_for(url)
+        if transport == "aiohttp":
+            _check_aiohttp(proxy)
         uses_tls = url.scheme == "https" or (proxy or "").startswith("https:")
         trust = tuple(map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))) if uses_tls else None
         self._route = _Route(transport, (url.scheme, url.netloc), proxy, trust)
@@ -118,9 +122,12 @@ class Pool:
         except OSError as error:
             message = f"The certificates in SSL_CERT_FILE or SSL_CERT_DIR do not load: {error}"
             raise AgentConfigError(message) from None
+        if route.transport == "aiohttp":
+            return _aiohttp_lane(tls, route.proxy)
         proxy = None
         if route.proxy:
-            proxy = httpx.Proxy(route.proxy, ssl_context=tls if "https:" in route.proxy else None)
+            secure = route.proxy.startswith("https:")
+            proxy = httpx.Proxy(route.proxy, ssl_context=tls if secure else None)
         try:
             return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=_ONE_CONNECTION)
         except ImportError:
@@ -137,6 +144,21 @@ async def close_lanes(lanes: Iterable[Lane]) -> None:
     with anyio.CancelScope(shield=True):
         for lane in lanes:
             await lane.aclose()
+
+
+def _check_aiohttp(proxy: str | None) -> None:
+    if find_spec("aiohttp") is None:
+        raise AgentConfigError("transport='aiohttp' needs: pip install 'phaseo-async[aiohttp]'")
+    if proxy and proxy.startswith("socks"):
+        raise AgentConfigError("transport='aiohttp' cannot use a SOCKS proxy; use 'httpx'")
+
+
+def _aiohttp_lane(tls: ssl.SSLContext, proxy: str | None) -> Lane:
+    if sniffio.current_async_library() != "asyncio":
+        raise AgentConfigError("transport='aiohttp' needs asyncio; on trio, use transport='httpx'")
+    from .aiohttp_lane import AiohttpLane
+
+    return AiohttpLane(tls, proxy, KEEP_ALIVE_SECONDS)
 
 
 @cache

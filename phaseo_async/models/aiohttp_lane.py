@@ -1,0 +1,134 @@
+"""One aiohttp connection behind httpx's transport interface. Imported only when asked for."""
+
+import asyncio
+import socket
+import ssl
+from typing import Any, Self
+
+import aiohttp
+import httpx
+from aiohttp.http import HttpProcessingError
+
+from .._core.errors import describe
+
+_HEADER_BYTES = 64 * 1024
+_FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
+
+
+class AiohttpLane(httpx.AsyncBaseTransport):
+    """Raises the errors and sends the `trace` events of httpx that `Exchange` relies on."""
+
+    def __init__(self, tls: ssl.SSLContext, proxy: str | None, keep_alive: float) -> None:
+        self._connected = False
+        self._proxy = proxy
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                ssl=tls, limit=0, keepalive_timeout=keep_alive, socket_factory=self._new_socket
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            max_field_size=_HEADER_BYTES,
+        )
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        timeouts = request.extensions["timeout"]
+        self._connected = False
+        try:
+            async with asyncio.timeout(timeouts["read"]):
+                response = await self._session.request(
+                    request.method,
+                    str(request.url),
+                    headers=request.headers.multi_items(),
+                    data=_Upload(request.content) if request.content else None,
+                    proxy=self._proxy,
+                    allow_redirects=False,
+                    timeout=aiohttp.ClientTimeout(connect=timeouts["connect"]),
+                )
+        except _FAILURES as error:
+            if type(error) is TimeoutError:
+                raise
+            step = "connection.connect_tcp" if self._connected else "http11.send_request_headers"
+            await request.extensions["trace"](f"{step}.started", {})
+            raise _as_httpx(error) from error
+        body = _Body(response, timeouts["read"])
+        return httpx.Response(response.status, headers=response.raw_headers, stream=body)
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    def _new_socket(self, address: tuple[Any, ...]) -> socket.socket:
+        self._connected = True
+        return socket.socket(*address[:3])
+
+
+class _Upload(aiohttp.Payload):
+    """aiohttp's own payload for bytes warns about any that pass 1 MiB, as a long history does."""
+
+    _autoclose = True
+
+    @property
+    def size(self) -> int:
+        return len(self._value)
+
+    async def write(self, writer: aiohttp.abc.AbstractStreamWriter) -> None:
+        await writer.write(self._value)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return str(self._value, encoding, errors)
+
+
+class _Body(httpx.AsyncByteStream):
+    """aiohttp's read timeout also counts a slow consumer, and sets a timer for every packet."""
+
+    def __init__(self, response: aiohttp.ClientResponse, idle_timeout: float | None) -> None:
+        self._response = response
+        self._idle = idle_timeout
+        self._loop = asyncio.get_running_loop()
+        self._waiting_since: float | None = None
+        self._timer = self._loop.call_later(idle_timeout, self._check) if idle_timeout else None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        content = self._response.content
+        self._waiting_since = self._loop.time()
+        try:
+            chunk = await content.readany()
+        except _FAILURES as error:
+            # Every public read raises as soon as the connection is lost, ahead of the bytes that
+            # came before that. They may be the end of the answer.
+            if chunk := content._read_nowait(-1):
+                return chunk
+            if type(error) is TimeoutError:
+                raise
+            raise _as_httpx(error) from error
+        finally:
+            self._waiting_since = None
+        if not chunk:
+            raise StopAsyncIteration
+        return chunk
+
+    async def aclose(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._response.close()  # A body that was read to its end has let its connection go.
+
+    def _check(self) -> None:
+        assert self._idle is not None
+        waited = 0.0 if self._waiting_since is None else self._loop.time() - self._waiting_since
+        if waited < self._idle:
+            self._timer = self._loop.call_later(self._idle - waited, self._check)
+        else:
+            self._response.content.set_exception(TimeoutError())
+
+
+def _as_httpx(error: Exception) -> httpx.TransportError:
+    # The text of these two holds the URL, and a proxy's may hold a password.
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return httpx.ProxyError(f"{error.status} {error.message}")
+    if isinstance(error, aiohttp.ClientResponseError):
+        return httpx.RemoteProtocolError(error.message)
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        return httpx.ConnectError(describe(error))
+    return httpx.ReadError(describe(error))
