@@ -1,5 +1,6 @@
 """An async agent framework whose runs survive cut streams, double clicks and crashes."""
 
+from ._agent import Agent
 from ._core.answers import Approval, Rejection
 from ._core.errors import (
     AgentConfigError,
@@ -72,11 +73,18 @@ from ._core.stop import (
     step_count_is,
 )
 from ._core.usage import Usage
+from ._run.compaction import summarize_history, trim_history
+from ._run.hooks import ReviewInfo, StepInfo
+from ._run.instruments import Operation, add_instrument
+from ._run.options import Options
+from ._run.stream import RunStream, live_runs, wait_for_runs
 from ._tools.context import ToolContext
 from ._tools.tool import Tool, ToolOptions, tool
 from ._version import __version__
+from .models.client import GatewayClient
 
 __all__ = [
+    "Agent",
     "AgentConfigError",
     "AgentConflictError",
     "AgentError",
@@ -92,6 +100,7 @@ __all__ = [
     "Approval",
     "CheckpointSaved",
     "Event",
+    "GatewayClient",
     "HistoryRepaired",
     "Message",
     "ModelClient",
@@ -103,6 +112,8 @@ __all__ = [
     "ModelResponse",
     "ModelRetry",
     "ModelRetrying",
+    "Operation",
+    "Options",
     "OutputPartial",
     "Pause",
     "PendingToolCall",
@@ -111,6 +122,7 @@ __all__ = [
     "Rejection",
     "ResponseItem",
     "ResponseReset",
+    "ReviewInfo",
     "RunCancelled",
     "RunCompleted",
     "RunFailed",
@@ -119,12 +131,14 @@ __all__ = [
     "RunStarted",
     "RunStatus",
     "RunStopped",
+    "RunStream",
     "RunSuspended",
     "RunWaitingForHuman",
     "Step",
     "StepCancelled",
     "StepCompleted",
     "StepFailed",
+    "StepInfo",
     "StepStarted",
     "StopInfo",
     "TerminalEvent",
@@ -144,6 +158,7 @@ __all__ = [
     "UnknownEvent",
     "Usage",
     "__version__",
+    "add_instrument",
     "agent_error_is_context_overflow",
     "agent_error_is_retryable",
     "agent_retry_after_ms",
@@ -151,11 +166,15 @@ __all__ = [
     "encode_event",
     "finish_reason_is",
     "has_tool_call",
+    "live_runs",
     "max_cost",
     "max_duration",
     "max_tokens_used",
     "repair_tool_history",
     "step_count_is",
+    "summarize_history",
     "tool",
+    "trim_history",
     "truncate_tool_output",
+    "wait_for_runs",
 ]

@@ -16,6 +16,8 @@ from .state import RunState
 
 def apply_and_announce(state: RunState, entry: journal.Entry) -> list[Event]:
     """Apply an entry, and return the events to send once it is saved."""
+    if isinstance(entry, journal.ChildRecorded):
+        return _child_events(state, entry)
     previous_status, step_was_open = state.status, state.step_is_open
     call = None
     if isinstance(entry, journal.CallStarted | journal.CallFinished | journal.CallInterrupted):
@@ -76,6 +78,24 @@ def terminal_event(
             return events.RunCancelled(**run, **failure)
         case "failed":
             return events.RunFailed(**run, **failure)
+
+
+def from_child(state: RunState, call_id: str, event: Event) -> events.ToolChildEvent:
+    return events.ToolChildEvent(
+        run_id=state.run_id,
+        agent_id=state.agent_id,
+        timestamp=event.timestamp,
+        step_index=len(state.steps) - 1,
+        tool_call_id=call_id,
+        tool_name=state.calls[call_id].call.name,
+        event=event,
+    )
+
+
+def _child_events(state: RunState, entry: journal.ChildRecorded) -> list[Event]:
+    inner: list[Event] = []
+    state.apply_to_child(entry, lambda *applied: inner.extend(apply_and_announce(*applied)))
+    return [from_child(state, entry.call_id, event) for event in inner]
 
 
 def _ending_events(

@@ -60,9 +60,8 @@ def check_answers(
     given: dict[str, Answer] = {}
     for answer in answers:
         call_id = answer.call_id
-        repeats_approval = (
-            call_id in pending and answer.kind == "approval" and state.calls[call_id].approved
-        )
+        call = state.find_call(call_id)
+        repeats_approval = answer.kind == "approval" and call is not None and call.approved
         if repeats_approval or (call_id in state.answered_ids and call_id not in pending):
             message = f"Tool call {call_id} was already answered"
             raise AgentConflictError(message, code="already_answered")

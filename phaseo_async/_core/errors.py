@@ -206,8 +206,16 @@ class AgentStoreError(AgentError):
 
 def describe(error: BaseException) -> str:
     """An exception's class and text, on the understanding that it may have no text."""
-    text = str(error)
+    error = unwrapped(error)
+    text = clean_text(str(error))
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def unwrapped(error: BaseException) -> BaseException:
+    """The first exception in a group, whose own text says nothing about the cause."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 def agent_error_is_retryable(error: BaseException) -> bool:

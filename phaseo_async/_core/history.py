@@ -1,7 +1,9 @@
 """Keeping a history acceptable to every provider: each call has exactly one result."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from .errors import AgentConfigError
 from .messages import Message, ToolCall
@@ -51,6 +53,38 @@ def repair_tool_history(messages: History) -> tuple[History | list[Message], lis
         ours is theirs for ours, theirs in zip(sound, messages, strict=True)
     )
     return (messages if unchanged else sound), repaired
+
+
+def with_unique_call_ids(messages: Iterable[Message]) -> list[Message]:
+    """Rename repeated call ids, and their results with them: providers refuse a repeat."""
+    seen: set[str] = set()
+    unanswered: dict[str | None, list[str]] = {}
+    renamed: list[Message] = []
+    for message in messages:
+        if message.tool_calls:
+            unanswered |= {call.id: [] for call in message.tool_calls}
+            calls = []
+            for call in message.tool_calls:
+                unique = unused_id(call.id, seen)
+                seen.add(unique)
+                unanswered[call.id].append(unique)
+                calls.append(replace(call, id=unique))
+            if tuple(calls) != message.tool_calls:
+                message = replace(message, tool_calls=tuple(calls))
+        elif message.role == "tool" and (ids := unanswered.get(message.tool_call_id)):
+            unique = ids.pop(0)
+            if unique != message.tool_call_id:
+                message = replace(message, tool_call_id=unique)
+        renamed.append(message)
+    return renamed
+
+
+def unused_id(wanted: str, *taken: Collection[str]) -> str:
+    candidate, suffix = wanted, sum(map(len, taken))
+    while any(candidate in ids for ids in taken):
+        suffix += 1
+        candidate = f"{wanted}_{suffix}"
+    return candidate
 
 
 def truncate_tool_output(text: str, limit: int) -> str:

@@ -98,6 +98,13 @@ class CallStarted(_Entry, frozen=True, kw_only=True, tag="call_started"):
     call_id: str
 
 
+class ChildRecorded(_Entry, frozen=True, kw_only=True, tag="child_entry"):
+    """An entry of the sub-agent that a call runs. One journal holds both, under one lease."""
+
+    call_id: str
+    entry: "Entry"
+
+
 class CallInterrupted(_Entry, frozen=True, kw_only=True, tag="call_interrupted"):
     call_id: str
     error: str
@@ -145,6 +152,7 @@ Entry = (
     | AttemptFailed
     | ModelResponded
     | CallStarted
+    | ChildRecorded
     | CallInterrupted
     | CallFinished
     | StepClosed
@@ -171,6 +179,17 @@ def decode_entries(encoded: Iterable[bytes | msgspec.Raw], start: int = 0) -> li
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise damaged(position, str(error)) from None
     return entries
+
+
+def usage_of(entry: Entry) -> Usage:
+    match entry:
+        case ModelResponded():
+            return entry.response.usage
+        case AttemptFailed() | HistoryEdited():
+            return entry.usage
+        case ChildRecorded():
+            return usage_of(entry.entry)
+    return NO_USAGE
 
 
 def require_known_format(version: int) -> None:

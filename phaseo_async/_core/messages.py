@@ -75,11 +75,15 @@ def user_message(value: Any) -> Message:
     return Message("user", msgspec.json.format(encode_json(plain), indent=2).decode())
 
 
-def to_messages(values: Iterable[MessageLike]) -> list[Message]:
-    """Read messages given as `Message`s, as mappings of the same fields, or as a user's text."""
+def to_messages(values: Iterable[MessageLike], trusted: Iterable[Message] = ()) -> list[Message]:
+    """Read messages given as `Message`s, as mappings of the same fields, or as a user's text.
+
+    Those that are among `trusted` have been checked before, and come back as the same objects.
+    """
     if isinstance(values, str | Mapping | Message) or not isinstance(values, Iterable):
         raise AgentConfigError(f"Messages must be a list, not {type(values).__name__}")
-    return [_to_message(value, index) for index, value in enumerate(values)]
+    known = {id(message): message for message in trusted}
+    return [known.get(id(value)) or _to_message(value, at) for at, value in enumerate(values)]
 
 
 def _to_message(value: MessageLike, index: int) -> Message:

@@ -4,7 +4,7 @@
 that is taken up after a pause or a crash is in exactly the state that it was left in.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, assert_never
 
@@ -35,6 +35,13 @@ class OpenCall:
     result: ToolResult | None = None
     message: Message | None = None
     next_turn_params: dict[str, Any] | None = None
+    child: "RunState | None" = None
+    """The run of the sub-agent that this call started."""
+
+    @property
+    def child_prefix(self) -> str:
+        """What the ids of a sub-agent's pending calls start with in its parent's pause."""
+        return f"{self.call.id}/"
 
 
 class RunState:
@@ -86,16 +93,18 @@ class RunState:
     def unanswered(self) -> list[OpenCall]:
         return [call for call in self.calls.values() if call.result is None]
 
+    def find_call(self, call_id: str) -> OpenCall | None:
+        """An open call, this run's own or a sub-agent's."""
+        if call_id in self.calls:
+            return self.calls[call_id]
+        for call in self.calls.values():
+            if call.child and call_id.startswith(call.child_prefix):
+                return call.child.find_call(call_id.removeprefix(call.child_prefix))
+        return None
+
     def history(self) -> list[Message]:
         """The messages, with the results that have landed while their siblings still run."""
         return self.messages + [call.message for call in self.calls.values() if call.message]
-
-    def unused_call_id(self, wanted: str, also_taken: Iterable[str] = ()) -> str:
-        taken, candidate, suffix = set(also_taken), wanted, len(self.call_ids)
-        while candidate in self.call_ids or candidate in taken:
-            suffix += 1
-            candidate = f"{wanted}_{suffix}"
-        return candidate
 
     def apply(self, entry: Entry) -> None:
         match entry:
@@ -124,6 +133,8 @@ class RunState:
                 self._add(entry.messages)
             case journal.HistoryEdited():
                 self._edit_history(entry)
+            case journal.ChildRecorded():
+                return self.apply_to_child(entry, RunState.apply)
             case journal.HistoryMended():
                 pass
             case journal.RunCreated():
@@ -132,15 +143,31 @@ class RunState:
                 assert_never(entry)
         self.entries.append(entry)
 
+    def apply_to_child(
+        self, entry: journal.ChildRecorded, apply: Callable[["RunState", Entry], object]
+    ) -> None:
+        call = self.calls.get(entry.call_id)
+        if call and call.child:
+            apply(call.child, entry.entry)
+        elif call and isinstance(entry.entry, journal.RunCreated):
+            call.child = RunState(entry.entry)
+        else:
+            raise journal.damaged(len(self.entries), "it belongs to no sub-agent")
+        if (usage := journal.usage_of(entry)) != NO_USAGE:
+            self.usage += usage
+            self._update_step(entry, usage=self.steps[-1].usage + usage)
+        self.entries.append(entry)
+
     def _start_turn(self, entry: journal.TurnStarted) -> None:
         self.turn_id, self.ending = entry.turn_id, None
         self.status = "waiting_for_tools" if self.calls else "running"
         if entry.accept or entry.answers:
             self.review_due = False
         for answer in entry.answers:
-            call = self.calls[answer.call_id]
-            call.answer, call.decided_by = answer, entry.decided_by
             self.answered_ids.add(answer.call_id)
+            if (call := self.calls.get(answer.call_id)) is None:
+                continue  # It is for a sub-agent, whose own entries repeat it.
+            call.answer, call.decided_by = answer, entry.decided_by
             if answer.kind == "approval":
                 call.approved = True
                 if answer.value is not None:
@@ -279,6 +306,8 @@ class RunState:
             case "waiting_for_human":
                 self._close_step("checkpointed", entry)
                 self.review_due = True  # Only an answer lifts it; cancelling the pause does not.
+                pending = entry.pause.pending_tool_calls if entry.pause else ()
+                self.call_ids.update(waiting.call.id for waiting in pending)
 
     def _edit_history(self, entry: journal.HistoryEdited) -> None:
         old, self.messages = self.messages, []

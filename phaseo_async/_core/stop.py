@@ -14,13 +14,15 @@ class StopInfo:
     """What a stop condition sees at the end of a step.
 
     Attributes:
-        steps: The steps that this call began.
+        steps: The steps that this call began or took up; never empty.
+        step_count: How many of them it began.
         tool_calls: The calls that this call saw through, approved ones included.
         elapsed: Seconds since this call began.
         usage: The total for the whole run.
     """
 
     steps: Sequence[Step]
+    step_count: int
     tool_calls: Sequence[ToolCall]
     elapsed: float
     usage: Usage
@@ -32,7 +34,7 @@ StopCondition = Callable[[StopInfo], bool | str | Awaitable[bool | str | None] |
 def step_count_is(steps: int) -> StopCondition:
     """Stop once this call has made that many steps."""
     check_count("steps", steps, 1)
-    return lambda info: len(info.steps) >= steps and f"step_count:{steps}"
+    return lambda info: info.step_count >= steps and f"step_count:{steps}"
 
 
 def max_duration(seconds: float) -> StopCondition:
@@ -41,16 +43,27 @@ def max_duration(seconds: float) -> StopCondition:
     return lambda info: info.elapsed >= seconds and f"max_duration:{_shortest(seconds)}"
 
 
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """A condition on the whole run. Once it holds, no call makes another request."""
+
+    is_spent: Callable[[Usage], bool]
+    reason: str
+
+    def __call__(self, info: StopInfo) -> bool | str:
+        return self.is_spent(info.usage) and self.reason
+
+
 def max_tokens_used(tokens: int) -> StopCondition:
     """Stop once the whole run has used that many tokens."""
     check_count("tokens", tokens, 0)
-    return lambda info: info.usage.total_tokens >= tokens and f"max_tokens:{tokens}"
+    return Budget(lambda usage: usage.total_tokens >= tokens, f"max_tokens:{tokens}")
 
 
 def max_cost(usd: float) -> StopCondition:
     """Stop once the whole run has cost that much. It needs a server that reports cost."""
     check_number("usd", usd, 0)
-    return lambda info: info.usage.cost >= usd and f"max_cost:{_shortest(usd)}"
+    return Budget(lambda usage: usage.cost >= usd, f"max_cost:{_shortest(usd)}")
 
 
 def has_tool_call(name: str) -> StopCondition:

@@ -1,0 +1,306 @@
+"""An agent's definition, and the four ways to call it."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, Self, Unpack, cast
+
+from typing_extensions import TypeForm, TypeVar
+
+from ._core.answers import Approval, Rejection
+from ._core.messages import Message, MessageLike, ToolCall
+from ._core.model import ModelClient
+from ._core.result import Output_co, RunResult
+from ._run.call import NO_INPUT, Call, Continuation, NewRun, new_id
+from ._run.control import CancelEvent
+from ._run.definition import Definition, tool_names, tools_by_name
+from ._run.hooks import ReviewInfo, StepInfo
+from ._run.host import Host
+from ._run.loop import run_turn
+from ._run.options import Dynamic, MaybeAwaitable, Options, Settings
+from ._run.stream import RunStream
+from ._run.subagent import SubAgent
+from ._tools.context import ToolContext
+from ._tools.output import OutputType
+from ._tools.tool import Tool, ToolOptions
+from .models.client import GatewayClient
+from .stores.protocol import StateAccessor, Store
+
+Context_contra = TypeVar("Context_contra", contravariant=True, default=Any)
+
+PrepareMessages = Callable[
+    [list[Message], StepInfo[Any]], MaybeAwaitable[Iterable[MessageLike] | None]
+]
+HumanReview = Callable[[ReviewInfo[Any]], MaybeAwaitable[str | Mapping[str, Any] | None]]
+ApprovalGate = Callable[[ToolCall, ToolContext[Any]], MaybeAwaitable[bool]]
+WrapTool = Callable[[ToolContext[Any], Callable[[], Awaitable[Any]]], Awaitable[Any]]
+
+
+class Agent(Generic[Context_contra, Output_co]):
+    """An immutable definition, safe to share between any number of runs, tasks and event loops.
+
+    Args:
+        id: Only an agent with this id may continue its runs.
+        instructions: Sent with each request and never stored, so a deploy can change them.
+        active_tools: The tools on offer in a step. A call of any other is an unknown tool.
+        context_type: The type of the live object that each call must pass as `context`.
+        output_type: Anything that pydantic can validate. Its schema is the response format.
+        parse_output: Turns the final text into a value, before `output_type` validates it.
+        require_approval: A gate for every call. Either it or the tool's own can demand approval.
+        human_review: Sees each finished step, and returns a reason to pause, or `None`.
+        prepare_messages: Returns the history to use from now on, or `None` to keep it.
+        wrap_tool: Surrounds every execution, inside its timeout.
+        **options: Defaults that any call may override.
+
+    Raises:
+        AgentConfigError: A tool name is repeated, or an option is unknown or out of range.
+    """
+
+    __slots__ = ("__weakref__", "_definition", "_own_client", "_settings")
+
+    def __init__(
+        self,
+        id: str,
+        *,
+        instructions: Dynamic[str | None] = None,
+        tools: Iterable[Tool[Context_contra]] = (),
+        active_tools: Dynamic[Sequence[str | Tool[Any]] | None] = None,
+        context_type: type[Context_contra] | None = None,
+        output_type: TypeForm[Output_co] | None = None,
+        parse_output: Callable[[str], Awaitable[Output_co]]
+        | Callable[[str], Output_co]
+        | None = None,
+        require_approval: bool | ApprovalGate | None = None,
+        human_review: HumanReview | None = None,
+        prepare_messages: PrepareMessages | None = None,
+        wrap_tool: WrapTool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        named = tools_by_name(tools)
+        offered = active_tools if callable(active_tools) else tool_names(active_tools, named)
+        self._own_client = _OwnClient()
+        self._settings = Settings().overridden(options)
+        self._definition = Definition(
+            id=id,
+            instructions=instructions,
+            tools=named,
+            active_tools=active_tools
+            if callable(active_tools)
+            else tool_names(active_tools, named),
+            needs_context=context_type not in (None, type(None)),
+            output=None if cast(Any, output_type) in (None, str) else OutputType(output_type),
+            parse_output=parse_output,
+            require_approval=require_approval,
+            human_review=human_review,
+            prepare_messages=prepare_messages,
+            wrap_tool=wrap_tool,
+            default_client=self._own_client.get,
+        )
+
+    def __repr__(self) -> str:
+        return f"Agent({self.id!r})"
+
+    @property
+    def id(self) -> str:
+        return self._definition.id
+
+    @property
+    def tools(self) -> tuple[Tool[Context_contra], ...]:
+        return tuple(self._definition.tools.values())
+
+    @property
+    def state(self) -> Store | StateAccessor | None:
+        """Where its runs are kept, unless a call says otherwise."""
+        return self._settings.state
+
+    async def run(
+        self,
+        input: Any = NO_INPUT,
+        *,
+        messages: Iterable[MessageLike] | None = None,
+        context: Context_contra | None = None,
+        run_id: str | None = None,
+        owner: str | None = None,
+        cancel_on: CancelEvent | None = None,
+        **options: Unpack[Options],
+    ) -> RunResult[Output_co]:
+        """Start a run, and return it once it completes, pauses, stops or is cancelled.
+
+        The arguments are those of `stream`. A failure raises an `AgentError` that holds the run.
+        """
+        return await self.stream(
+            input,
+            messages=messages,
+            context=context,
+            run_id=run_id,
+            owner=owner,
+            cancel_on=cancel_on,
+            **options,
+        ).result()
+
+    def stream(
+        self,
+        input: Any = NO_INPUT,
+        *,
+        messages: Iterable[MessageLike] | None = None,
+        context: Context_contra | None = None,
+        run_id: str | None = None,
+        owner: str | None = None,
+        cancel_on: CancelEvent | None = None,
+        **options: Unpack[Options],
+    ) -> RunStream[Output_co]:
+        """A new run, as a stream of events.
+
+        Args:
+            input: Text, a list of content parts, or any value that encodes as JSON.
+            messages: A conversation to start from. `input` follows it, unless it already ends
+                with a user's message or a tool's result.
+            context: Handed to tools and hooks. It is never stored, logged or sent.
+            run_id: A name for the run. If it exists, that is an `AgentConflictError`.
+            owner: Whose run this is, for listing and for authorisation.
+            cancel_on: Setting this event acts as `cancel()` on the stream.
+        """
+        new = NewRun(input=input, messages=messages, owner=owner, id_was_chosen=run_id is not None)
+        return self._stream(
+            new_id() if run_id is None else run_id, new, context, cancel_on, options
+        )
+
+    async def continue_run(
+        self,
+        run: RunResult[Any] | None = None,
+        *,
+        run_id: str | None = None,
+        approvals: Iterable[str | Approval] | None = None,
+        rejections: Iterable[str | Rejection] | None = None,
+        tool_outputs: Mapping[str, Any] | None = None,
+        accept: bool = False,
+        human_input: Any = None,
+        decided_by: str | None = None,
+        context: Context_contra | None = None,
+        cancel_on: CancelEvent | None = None,
+        **options: Unpack[Options],
+    ) -> RunResult[Output_co]:
+        """Take a run's next turn, and return it. The arguments are those of `continue_stream`."""
+        return await self.continue_stream(
+            run,
+            run_id=run_id,
+            approvals=approvals,
+            rejections=rejections,
+            tool_outputs=tool_outputs,
+            accept=accept,
+            human_input=human_input,
+            decided_by=decided_by,
+            context=context,
+            cancel_on=cancel_on,
+            **options,
+        ).result()
+
+    def continue_stream(
+        self,
+        run: RunResult[Any] | None = None,
+        *,
+        run_id: str | None = None,
+        approvals: Iterable[str | Approval] | None = None,
+        rejections: Iterable[str | Rejection] | None = None,
+        tool_outputs: Mapping[str, Any] | None = None,
+        accept: bool = False,
+        human_input: Any = None,
+        decided_by: str | None = None,
+        context: Context_contra | None = None,
+        cancel_on: CancelEvent | None = None,
+        **options: Unpack[Options],
+    ) -> RunStream[Output_co]:
+        """A run's next turn, as a stream: an answer to its pause, a message, or a recovery.
+
+        Every pending call needs exactly one answer. A refused call raises before its first
+        event and changes nothing.
+
+        Args:
+            run: The latest result. With a `state`, `run_id` does as well.
+            tool_outputs: The results of calls that wait for one, by call id.
+            accept: Lets a step that `human_review` paused stand as it is.
+            human_input: The user's next message. It follows any tool results.
+            decided_by: Who answered, for the journal.
+        """
+        continuation = Continuation(
+            run=run,
+            approvals=approvals,
+            rejections=rejections,
+            tool_outputs=tool_outputs,
+            accept=accept,
+            human_input=human_input,
+            decided_by=decided_by,
+        )
+        run_id = getattr(run, "run_id", "") if run_id is None else run_id
+        return self._stream(run_id, continuation, context, cancel_on, options)
+
+    def as_tool(
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        *,
+        input_type: Any = None,
+        **options: Unpack[ToolOptions],
+    ) -> Tool[Context_contra]:
+        """This agent as another's tool. It takes text as `input`, or else an `input_type`.
+
+        Its run is kept inside its parent's, and shares that one's context, budgets and pauses.
+        """
+
+        async def run_alone(arguments: Any, ctx: ToolContext[Any]) -> Any:
+            task = arguments["input"] if input_type is None else arguments
+            return (await self.run(task, context=ctx.context)).require_output()
+
+        return SubAgent(
+            self._definition,
+            self._settings,
+            run_turn,
+            name=self.id if name is None else name,
+            description=f"Hand a task to the {self.id} agent."
+            if description is None
+            else description,
+            input_type=input_type,
+            execute=run_alone,
+            **options,
+        )
+
+    async def aclose(self) -> None:
+        """Close the client that the agent made for itself. What it was given stays open."""
+        await self._own_client.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def _stream(
+        self,
+        run_id: str,
+        opening: NewRun | Continuation,
+        context: Any,
+        cancel_on: CancelEvent | None,
+        options: Options,
+    ) -> RunStream[Output_co]:
+        call = Call(
+            agent=self._definition,
+            settings=self._settings.overridden(options),
+            run_id=run_id,
+            opening=opening,
+            context=context,
+            cancel_on=cancel_on,
+        )
+        return RunStream(Host(call))
+
+
+class _OwnClient:
+    """Made on first use, so that defining an agent needs no key."""
+
+    _client: GatewayClient | None = None
+
+    def get(self) -> ModelClient:
+        self._client = self._client or GatewayClient()
+        return self._client
+
+    async def aclose(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            await client.aclose()

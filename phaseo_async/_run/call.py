@@ -1,0 +1,48 @@
+"""What the caller asked for, as it was given. Nothing here has been checked against a run."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Final
+
+from .._core.answers import Approval, Rejection
+from .._core.messages import MessageLike
+from .._core.result import RunResult
+from .control import CancelEvent
+from .definition import Definition
+from .options import Settings
+
+NO_INPUT: Final[Any] = object()
+
+
+def new_id() -> str:
+    return str(uuid.uuid4())
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class NewRun:
+    input: Any
+    messages: Iterable[MessageLike] | None
+    owner: str | None
+    id_was_chosen: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class Continuation:
+    run: RunResult[Any] | None
+    approvals: Iterable[str | Approval] | None
+    rejections: Iterable[str | Rejection] | None
+    tool_outputs: Mapping[str, Any] | None
+    accept: bool
+    human_input: Any
+    decided_by: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class Call:
+    agent: Definition
+    settings: Settings
+    run_id: str
+    opening: NewRun | Continuation
+    context: Any
+    cancel_on: CancelEvent | None

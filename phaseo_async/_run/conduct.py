@@ -1,0 +1,169 @@
+"""One call from end to end: open the turn, run the loop, save the ending, tell everyone."""
+
+import asyncio
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from .._core.announce import terminal_event
+from .._core.errors import AgentConfigError, AgentConflictError, AgentError, describe
+from .._core.journal import now
+from .._core.result import RunResult, snapshot
+from .._core.state import RunState
+from .call import Call, Continuation
+from .channel import Channel
+from .control import CancelEvent, Control
+from .devtools import capture
+from .instruments import current_instruments
+from .loop import failed, run_turn
+from .observer import observe
+from .opening import open_turn, run_exists
+from .recorder import Recorder
+from .turn import Turn
+from .writers import StoreWriter
+
+_OBSERVER_PATIENCE_WHEN_STOPPING = 5
+_NATIVE_CANCELLATIONS_SURVIVED = 3
+
+
+class Conductor:
+    """Leaves a `result`, an `error` or both. A refusal is raised instead, with no event."""
+
+    def __init__(self, call: Call, control: Control) -> None:
+        self._call = call
+        self._control = control
+        self.result: RunResult[Any] | None = None
+        self.error: BaseException | None = None
+
+    async def run(self) -> None:
+        control, settings = self._control, self._call.settings
+        began = now()
+        client = settings.client or self._call.agent.default_client()
+        if settings.on_event is not None:
+            control.observer = Channel()
+        recorder = await open_turn(self._call, control)
+        turn = Turn(
+            agent=self._call.agent,
+            settings=settings,
+            client=client,
+            context=self._call.context,
+            control=control,
+            recorder=recorder,
+            state=recorder.state,
+            instruments=current_instruments(),
+        )
+        goes_on = await self._save_opening(recorder)
+        try:
+            async with anyio.create_task_group() as helpers:
+                self._start_helpers(helpers, recorder, goes_on)
+                try:
+                    if goes_on:
+                        await self._take_turn(turn, recorder)
+                finally:
+                    await self._let_observer_finish()
+                    helpers.cancel_scope.cancel()
+        finally:
+            await capture(self._call, self.result, self.error, began, control.reader is not None)
+
+    async def _save_opening(self, recorder: Recorder) -> bool:
+        """Returns whether there is anything to run."""
+        state = recorder.state
+        if state.ending is not None:
+            ids = {"run_id": state.run_id, "agent_id": state.agent_id, "timestamp": state.ending.at}
+            recorder.emit(terminal_event(state.ending, ids, 0))
+            self._settle(recorder, None)
+            return False
+        try:
+            await self._save(recorder)
+        except AgentError as error:
+            if isinstance(self._call.opening, Continuation):
+                error.result = snapshot(RunState.of(state.entries[: recorder.opened_at]))
+                raise
+            if isinstance(error, AgentConflictError):
+                raise run_exists(state.run_id) from None
+            recorder.record(ending := failed(error))
+            recorder.announce_unsaved_failure(ending)
+            self._settle(recorder, error)
+            return False
+        recorder.announce()
+        return True
+
+    def _start_helpers(self, helpers: TaskGroup, recorder: Recorder, goes_on: bool) -> None:
+        control, on_event = self._control, self._call.settings.on_event
+        if control.observer is not None and on_event is not None:
+            helpers.start_soon(observe, control.observer, on_event, name="on_event")
+        if goes_on and isinstance(recorder.writer, StoreWriter):
+            helpers.start_soon(recorder.writer.keep_lease, name="lease")
+        if goes_on and control.cancel_on is not None:
+            helpers.start_soon(self._cancel_when_set, control.cancel_on, name="cancel_on")
+
+    async def _take_turn(self, turn: Turn, recorder: Recorder) -> None:
+        failure = None
+        with turn.observe("run") as operation:
+            try:
+                with anyio.CancelScope() as self._control.scope:
+                    self._control.enforce()
+                    failure = await run_turn(turn)
+            finally:
+                self._settle(recorder, await self._save_ending(recorder, failure))
+                operation.outcome, operation.error = self.result, self.error
+
+    async def _save_ending(
+        self, recorder: Recorder, failure: BaseException | None
+    ) -> BaseException | None:
+        """Save and announce the ending. Returns what the call fails with, if anything."""
+        try:
+            if isinstance(failure, AgentError) and failure.code == "lease_lost":
+                raise failure  # The run is someone else's now.
+            await self._save(recorder)
+        except AgentError as error:
+            if failure is None or (isinstance(error, AgentConflictError) and error is not failure):
+                # The first ending may have been stored after all, so this one goes on top of it.
+                recorder.record(failed(error))
+                failure = error
+                await self._try_to_save(recorder, error)
+            elif error is not failure:
+                failure.add_note(f"The failed run was not saved: {error}")
+            assert recorder.state.ending is not None
+            recorder.announce_unsaved_failure(recorder.state.ending)
+        else:
+            recorder.announce()
+        return failure
+
+    async def _try_to_save(self, recorder: Recorder, failure: AgentError) -> None:
+        if not isinstance(failure, AgentConflictError):
+            try:
+                await self._save(recorder)
+            except AgentError as error:
+                failure.add_note(f"The failed run was not saved: {error}")
+
+    async def _save(self, recorder: Recorder) -> None:
+        # At shutdown, asyncio cancels straight through anyio's shields.
+        for _ in range(_NATIVE_CANCELLATIONS_SURVIVED):
+            try:
+                return await recorder.save()
+            except asyncio.CancelledError:
+                self._control.cancel()
+        await recorder.save()
+
+    def _settle(self, recorder: Recorder, error: BaseException | None) -> None:
+        self.result, self.error = snapshot(recorder.state, recorder.output), error
+        if isinstance(error, AgentError):
+            error.run_id, error.result = self.result.run_id, self.result
+
+    async def _let_observer_finish(self) -> None:
+        control = self._control
+        if control.observer is not None:
+            hurried = control.stopping or control.suspending
+            patience = _OBSERVER_PATIENCE_WHEN_STOPPING if hurried else control.abandon_after
+            with anyio.CancelScope() as control.scope:
+                await control.wait_for_observer(patience)
+
+    async def _cancel_when_set(self, event: CancelEvent) -> None:
+        try:
+            await event.wait()
+        except Exception as error:  # Such as an event of another event loop.
+            self._control.abort(AgentConfigError(f"cancel_on cannot be awaited: {describe(error)}"))
+        else:
+            self._control.cancel()

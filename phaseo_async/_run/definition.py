@@ -1,0 +1,79 @@
+"""The part of an agent that no call can override."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._core import checks
+from .._core.errors import AgentConfigError
+from .._core.model import ModelClient
+from .._tools.output import OutputType
+from .._tools.tool import Tool
+
+Hook = Callable[..., Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Definition:
+    id: str
+    instructions: str | Hook | None
+    tools: Mapping[str, Tool[Any]]
+    active_tools: tuple[str, ...] | Hook | None
+    needs_context: bool
+    output: OutputType | None
+    parse_output: Hook | None
+    require_approval: bool | Hook | None
+    human_review: Hook | None
+    prepare_messages: Hook | None
+    wrap_tool: Hook | None
+    default_client: Callable[[], ModelClient]
+
+    def __post_init__(self) -> None:
+        checks.check_id("An agent's id", self.id)
+        if not callable(self.instructions):
+            checked_instructions(self.instructions)
+        if not isinstance(self.require_approval, bool | None):
+            checks.check_callable("require_approval, unless it is a bool,", self.require_approval)
+        for name in ("parse_output", "human_review", "prepare_messages", "wrap_tool"):
+            if (hook := getattr(self, name)) is not None:
+                checks.check_callable(name, hook)
+        for tool in self.tools.values():
+            if not callable(offered := tool.next_turn_params.get("tools")):
+                tool_names(offered, self.tools)
+
+    @property
+    def longest_uncancellable_call(self) -> float:
+        timeouts = (tool.timeout or 0 for tool in self.tools.values() if not tool.cancellable)
+        return max(timeouts, default=0)
+
+
+def checked_instructions(value: Any) -> str | None:
+    if not isinstance(value, str | None):
+        raise AgentConfigError(f"instructions must be text, not {type(value).__name__}")
+    return value
+
+
+def tools_by_name(tools: Iterable[Tool[Any]]) -> dict[str, Tool[Any]]:
+    if not isinstance(tools, Iterable):
+        raise AgentConfigError(f"tools must be a list, not {type(tools).__name__}")
+    named: dict[str, Tool[Any]] = {}
+    for tool in tools:
+        if not isinstance(tool, Tool):
+            label = getattr(tool, "__name__", type(tool).__name__)
+            raise AgentConfigError(f"{label} is not a Tool. Decorate a function with @tool.")
+        if tool.name in named:
+            raise AgentConfigError(f"Duplicate tool name {tool.name!r}")
+        named[tool.name] = tool
+    return named
+
+
+def tool_names(chosen: Any, tools: Mapping[str, Tool[Any]]) -> tuple[str, ...] | None:
+    """A choice of tools or of their names, in the order of the definition. `None` is all."""
+    if chosen is None:
+        return None
+    if isinstance(chosen, str) or not isinstance(chosen, Iterable):
+        raise AgentConfigError(f"Expected a list of tool names, not {chosen!r}")
+    names = {tool.name if isinstance(tool, Tool) else str(tool) for tool in chosen}
+    if unknown := names - tools.keys():
+        raise AgentConfigError(f"The agent has no tool named {min(unknown)!r}")
+    return tuple(name for name in tools if name in names)

@@ -1,0 +1,120 @@
+"""Capturing each call as one line of JSON, in the folder that Phaseo's devtools read."""
+
+import os
+import platform
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from .._core.errors import describe
+from .._core.journal import now
+from .._core.plain import encode_json
+from .._core.result import RunResult, entries_of
+from .._version import __version__
+from . import log
+from .call import Call, NewRun, new_id
+
+_SDK = {"sdk": "phaseo-async", "sdk_version": __version__}
+_DEADLINE = 5
+_appending = threading.Lock()
+
+
+async def capture(
+    call: Call,
+    result: RunResult[Any] | None,
+    error: BaseException | None,
+    began: datetime,
+    streamed: bool,
+) -> None:
+    """Record a call that has ended, if capture is on. A failure to do so is only logged."""
+    folder = _folder(call.settings.devtools)
+    if folder is None or result is None:
+        return
+    try:
+        line = encode_json(_generation(call, result, error, began, streamed)) + b"\n"
+        with anyio.move_on_after(_DEADLINE, shield=True):
+            await anyio.to_thread.run_sync(_append, folder, line, abandon_on_cancel=True)
+    except Exception as failure:
+        log.warning("Devtools capture failed", run_id=result.run_id, error=describe(failure))
+
+
+def _folder(setting: bool | str | os.PathLike[str] | None) -> Path | None:
+    if setting is None:
+        setting = os.environ.get("PHASEO_DEVTOOLS") == "true"
+    if setting is True:
+        return Path(os.environ.get("PHASEO_DEVTOOLS_DIR") or ".phaseo-devtools")
+    return Path(setting) if setting else None
+
+
+def _generation(
+    call: Call, result: RunResult[Any], error: BaseException | None, began: datetime, streamed: bool
+) -> dict[str, Any]:
+    model = call.settings.model if isinstance(call.settings.model, str) else None
+    is_preset = model is not None and model.startswith("@")
+    last_step = result.steps[-1] if result.steps else None
+    shown = ("model", "provider", "request_id", "native_response_id")
+    return {
+        "id": result.run_id,
+        "type": "agent.run" if isinstance(call.opening, NewRun) else "agent.continue",
+        "timestamp": _epoch_ms(began),
+        "duration_ms": _epoch_ms(now()) - _epoch_ms(began),
+        "request": {
+            "agent_id": result.agent_id,
+            "input": result.input,
+            "model": None if is_preset else model,
+            "preset": model[1:] if model and is_preset else None,
+            "max_steps": call.settings.max_steps,
+            "tool_count": len(call.agent.tools),
+        },
+        "response": _response(result),
+        "error": None if error is None else _error(error),
+        "metadata": {
+            **_SDK,
+            "stream": streamed,
+            "agent_id": result.agent_id,
+            "run_id": result.run_id,
+            "run_status": result.status,
+            "step_count": len(result.steps),
+            "tool_count": sum(len(step.tool_calls) for step in result.steps),
+            **{name: getattr(last_step, name, None) for name in shown},
+        },
+    }
+
+
+def _response(result: RunResult[Any]) -> dict[str, Any]:
+    shown = "agent_id status usage pause stop_reason error error_details created_at updated_at"
+    run = {"id": result.run_id, **{name: getattr(result, name) for name in shown.split()}}
+    output = getattr(entries_of(result)[-1], "output", None)
+    return {"run": run, "steps": result.steps, "output": output, "messages": result.messages}
+
+
+def _error(error: BaseException) -> dict[str, Any]:
+    return {
+        "message": str(error),
+        "code": getattr(error, "code", None),
+        "status": getattr(error, "status", None),
+        # Frames alone: the text of a chained exception has not been cleared of keys.
+        "stack": "".join(traceback.format_tb(error.__traceback__)),
+    }
+
+
+def _append(folder: Path, line: bytes) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for kind in ("images", "audio", "video"):
+        (folder / "assets" / kind).mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError), (folder / "metadata.json").open("xb") as metadata:
+        runtime = {"platform": sys.platform, "python_version": platform.python_version()}
+        session = {"session_id": new_id(), "started_at": _epoch_ms(now())}
+        metadata.write(encode_json(session | _SDK | runtime))
+    with _appending, (folder / "generations.jsonl").open("ab") as generations:
+        generations.write(line)
+
+
+def _epoch_ms(moment: datetime) -> int:
+    return round(moment.timestamp() * 1000)

@@ -1,0 +1,157 @@
+"""The task that a call lives in.
+
+Yielding inside a task group or a cancel scope is unsound, so the host owns them all and its
+reader owns none. The host stores errors and never raises them: on trio, one that escaped would
+take the whole event loop down.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+import sniffio
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from .._core.errors import AgentError, AgentStateError, unwrapped
+from .._core.events import Event
+from .._core.result import RunResult
+from .call import Call
+from .channel import Channel
+from .conduct import Conductor
+from .control import RUN_CANCELLED, STREAM_CANCELLED, Control
+from .loop import as_agent_error
+from .writers import STORE_DEADLINE
+
+_live: dict["Host", object] = {}
+"""Each running host, with its event loop. asyncio itself holds tasks only weakly."""
+
+
+def live_hosts() -> list["Host"]:
+    loop = _running_loop()
+    return [host for host, its_loop in _live.copy().items() if its_loop is loop]
+
+
+class Host:
+    def __init__(self, call: Call) -> None:
+        self.run_id = call.run_id
+        self.control = Control(call.settings.abandon_after, call.cancel_on)
+        self._conductor = Conductor(call, self.control)
+        self._agent = call.agent
+        self._context = contextvars.copy_context()
+        self._ended: anyio.Event | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._pulling = False
+
+    def attach_reader(self, wanted: Any) -> Channel:
+        if self.control.reader is not None or self._ended is not None:
+            raise AgentStateError(
+                "A stream can be iterated once, and not after result(). "
+                "To share its events, pass on_event."
+            )
+        self.control.reader = Channel(wanted)
+        return self.control.reader
+
+    async def pull(self, reader: Channel, pick: Callable[[Event], Any] | None) -> Any:
+        """The next event. Cancelling this cancels the run, and waits until that is saved."""
+        try:
+            await checkpoint_if_cancelled()
+            if not reader.buffer:
+                await self._wait_for_event(reader)
+        except anyio.get_cancelled_exc_class():
+            await self.stop(STREAM_CANCELLED)
+            raise
+        if reader.buffer:
+            return reader.take() if pick is None else pick(reader.take())
+        if (error := self._conductor.error) is not None:
+            raise error
+        raise StopAsyncIteration
+
+    async def result(self) -> RunResult[Any]:
+        if self.control.reader is not None:
+            self.control.reader.release()
+        try:
+            await checkpoint_if_cancelled()
+            await self._start().wait()
+        except anyio.get_cancelled_exc_class():
+            await self.stop(RUN_CANCELLED)
+            raise
+        if (error := self._conductor.error) is not None:
+            raise error
+        assert self._conductor.result is not None
+        return self._conductor.result
+
+    async def stop(self, reason: str) -> None:
+        """Cancel, and wait for the ending to be saved even if the caller is being cancelled."""
+        self.control.cancel(reason)
+        if self._ended is not None and not self._ended.is_set():
+            patience = STORE_DEADLINE + self._agent.longest_uncancellable_call
+            with anyio.move_on_after(patience, shield=True):
+                await self._ended.wait()
+
+    async def wait(self) -> None:
+        if self._ended is not None:
+            await self._ended.wait()
+
+    async def _wait_for_event(self, reader: Channel) -> None:
+        if self._pulling:
+            raise AgentStateError("Another task is already waiting for this stream's next event")
+        self._pulling = True
+        try:
+            self._start()
+            while not (reader.buffer or reader.closed):
+                await reader.wait_for_event()
+        finally:
+            self._pulling = False
+
+    def _start(self) -> anyio.Event:
+        if self._ended is None:
+            self._ended = anyio.Event()
+            loop = _live[self] = _running_loop()
+            name = f"phaseo_async run {self.run_id}"
+            if isinstance(loop, asyncio.AbstractEventLoop):
+                self.control.call_soon = loop.call_soon_threadsafe
+                self._task = loop.create_task(self._main(), name=name, context=self._context)
+                # A task that is cancelled before its first step never enters `_main`.
+                self._task.add_done_callback(self._end)
+            else:
+                from trio.lowlevel import spawn_system_task
+
+                self.control.call_soon = loop.run_sync_soon
+                spawn_system_task(self._main, name=name, context=self._context)
+        return self._ended
+
+    async def _main(self) -> None:
+        try:
+            await self._conductor.run()
+        except (anyio.get_cancelled_exc_class(), GeneratorExit):
+            raise
+        except BaseException as raised:
+            error = unwrapped(raised)
+            if isinstance(error, Exception):
+                error = as_agent_error(error)
+                error.run_id = self.run_id or None
+            self._conductor.error = error
+        finally:
+            if not isinstance(_live.get(self), asyncio.AbstractEventLoop):
+                self._end()
+
+    def _end(self, task: object = None) -> None:
+        conductor, control = self._conductor, self.control
+        if conductor.result is None and conductor.error is None:
+            conductor.error = AgentError("The event loop cancelled the call before it began")
+        self._task = control.call_soon = control.scope = None
+        _live.pop(self, None)
+        if control.reader is not None:
+            control.reader.close()
+        assert self._ended is not None
+        self._ended.set()
+
+
+def _running_loop() -> Any:
+    if sniffio.current_async_library() == "trio":
+        from trio.lowlevel import current_trio_token
+
+        return current_trio_token()
+    return asyncio.get_running_loop()

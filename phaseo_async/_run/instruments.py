@@ -1,0 +1,118 @@
+"""The seam for tracing: a context manager around each call, model request and tool call."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .._core.errors import AgentError, describe
+from .._core.messages import ToolCall
+from .._core.model import ModelRequest
+from . import log
+
+
+@dataclass(slots=True, kw_only=True)
+class Operation:
+    """A call of an agent, one request to a model, or one execution of a tool.
+
+    `outcome` and `error` are set before an instrument's context manager exits.
+
+    Attributes:
+        model: The model that a request asks for.
+        server_url: The `base_url` of the request's client, if it has one.
+        outcome: A `RunResult`, a `ModelResponse`, or a tool's result as plain JSON.
+        error: What ended it early: an `AgentError`, or the event loop's cancellation.
+    """
+
+    kind: Literal["run", "model", "tool"]
+    run_id: str
+    agent_id: str
+    step_index: int | None = None
+    model: str | None = None
+    server_url: str | None = None
+    request: ModelRequest | None = field(default=None, repr=False)
+    call: ToolCall | None = None
+    outcome: Any = field(default=None, repr=False)
+    error: BaseException | None = None
+
+
+Instrument = Callable[[Operation], AbstractContextManager[object]]
+
+_installed: list[Instrument] = []
+
+
+def add_instrument(instrument: Instrument) -> Callable[[], None]:
+    """Surround every operation of later calls, in this process. Returns a function that undoes it.
+
+    The context manager is entered in the task that does the work, so context variables that it
+    sets reach clients and tools. It cannot change an outcome: its exceptions are logged.
+    """
+    _installed.append(instrument)
+
+    def remove() -> None:
+        if instrument in _installed:
+            _installed.remove(instrument)
+
+    return remove
+
+
+def current_instruments() -> tuple[Instrument, ...]:
+    return (*_installed, _logging) if log.enabled() else tuple(_installed)
+
+
+class observed:
+    """Runs the instruments around an operation."""
+
+    def __init__(self, instruments: Sequence[Instrument], operation: Operation) -> None:
+        self._instruments = instruments
+        self._operation = operation
+        self._entered: list[ExitStack] = []
+
+    def __enter__(self) -> Operation:
+        for instrument in self._instruments:
+            self._entered.append(stack := ExitStack())
+            try:
+                stack.enter_context(instrument(self._operation))
+            except Exception as error:
+                log.warning("An instrument failed", error=describe(error))
+        return self._operation
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._operation.error = self._operation.error or error
+        for stack in reversed(self._entered):
+            try:
+                stack.close()
+            except Exception as failure:
+                log.warning("An instrument failed", error=describe(failure))
+
+
+@contextmanager
+def _logging(operation: Operation) -> Iterator[None]:
+    from structlog.contextvars import bound_contextvars
+
+    call = operation.call
+    bound = {
+        "run_id": operation.run_id,
+        "agent_id": operation.agent_id,
+        "step_index": operation.step_index,
+        "tool_call_id": call and call.id,
+        "tool_name": call and call.name,
+    }
+    log.write("debug", f"{operation.kind}.started", **bound, model=operation.model)
+    began = time.perf_counter()
+    with bound_contextvars(**log.inert(bound)):
+        yield
+    fields = {**bound, "duration_ms": round((time.perf_counter() - began) * 1000, 1)}
+    error, outcome = operation.error, operation.outcome
+    if operation.kind != "tool" and outcome is not None:
+        fields |= {"total_tokens": outcome.usage.total_tokens, "cost": outcome.usage.cost}
+    if isinstance(error, AgentError):
+        level = "error" if operation.kind == "run" else "warning"
+        fields |= {"error": str(error), "code": error.code, "recovery": error.recovery}
+        log.write(level, f"{operation.kind}.failed", **fields, model=operation.model)
+    elif operation.kind == "run" and outcome is not None:
+        log.write("info", f"run.{outcome.status}", **fields)
+    else:
+        ended = "completed" if error is None else "interrupted"
+        log.write("info", f"{operation.kind}.{ended}", **fields, model=operation.model)

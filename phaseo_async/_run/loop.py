@@ -1,0 +1,71 @@
+"""The loop. Starting, going on after a pause and recovering from a crash all come through here."""
+
+import anyio
+
+from .._core.errors import AgentError, AgentMaxStepsError, AgentTimeoutError, describe, unwrapped
+from .._core.journal import TurnEnded
+from .control import RUN_CANCELLED
+from .model_step import ask_model
+from .tool_step import run_calls
+from .turn import Turn
+from .verdict import judge, spent_budget
+
+
+async def advance(turn: Turn) -> TurnEnded:
+    """Take steps until the run pauses or ends. Each pass begins by looking at the state."""
+    state, control = turn.state, turn.control
+    while True:
+        if state.calls and (pause := await run_calls(turn)):
+            return TurnEnded(status="waiting_for_human", pause=pause)
+        await control.check()
+        if state.verdict_due and not state.calls and (ending := await judge(turn)):
+            return ending
+        if control.suspending:
+            return TurnEnded(status="suspended")
+        if ending := spent_budget(turn):
+            return ending
+        if turn.steps_begun >= turn.settings.max_steps:
+            raise AgentMaxStepsError(f"Max steps exceeded ({turn.settings.max_steps})")
+        with control.suspendable():
+            if ending := await ask_model(turn):
+                return ending
+
+
+async def run_turn(turn: Turn) -> BaseException | None:
+    """Advance, and record exactly one ending. Returns the failure, if it is one.
+
+    A cancellation is recorded too, and then goes on its way.
+    """
+    control, timeout = turn.control, turn.settings.timeout
+    try:
+        with control.timer(timeout):
+            turn.recorder.record(await advance(turn))
+            return None
+        raise AgentTimeoutError(f"Run timed out after {(timeout or 0) * 1000:g}ms")
+    except BaseException as raised:
+        error = unwrapped(raised)
+        cancelled = isinstance(error, anyio.get_cancelled_exc_class())
+        if control.failure is not None:
+            error = control.failure
+        elif cancelled or (control.stopping and isinstance(error, Exception)):
+            reason = control.cancel_reason or RUN_CANCELLED
+            turn.recorder.record(TurnEnded(status="cancelled", error=reason))
+            if cancelled:
+                raise
+            return None
+        failure = as_agent_error(error)
+        turn.recorder.record(failed(failure))
+        # The likes of SystemExit are not ours to wrap.
+        return failure if isinstance(error, Exception) else error
+
+
+def failed(error: AgentError) -> TurnEnded:
+    return TurnEnded(status="failed", error=str(error), error_details=error.to_details())
+
+
+def as_agent_error(error: BaseException) -> AgentError:
+    if isinstance(error, AgentError):
+        return error
+    wrapped = AgentError(f"Unexpected {describe(error)}")
+    wrapped.__cause__ = error
+    return wrapped

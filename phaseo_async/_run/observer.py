@@ -1,0 +1,29 @@
+"""Handing events to `on_event`, in a task of its own, so that it cannot change an outcome."""
+
+import copy
+from collections.abc import Callable
+
+from .._core.errors import describe
+from .._core.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
+from . import log
+from .channel import Channel
+from .control import being_cancelled
+from .hooks import call_user
+
+
+async def observe(channel: Channel, on_event: Callable[[Event], object]) -> None:
+    while True:
+        if not channel.buffer:
+            await channel.wait_for_event()
+            continue
+        event = channel.take()
+        if not isinstance(event, TextDelta | ReasoningDelta | ToolCallDelta):
+            event = copy.deepcopy(event)  # Redacting a payload in place must not edit the run.
+        try:
+            await call_user(on_event, event)
+        except (KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:
+            if not isinstance(error, Exception) and being_cancelled():
+                raise
+            log.warning("on_event failed", run_id=event.run_id, error=describe(error))

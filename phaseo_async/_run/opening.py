@@ -1,0 +1,152 @@
+"""The first entries of a turn. Whatever refuses a call does so here, before anything is saved."""
+
+import inspect
+from typing import Any
+
+from .._core import checks
+from .._core.answers import check_answers, collect_answers
+from .._core.errors import AgentConfigError, AgentConflictError, AgentError, AgentStateError
+from .._core.history import repair_tool_history, with_unique_call_ids
+from .._core.journal import FORMAT, HistoryMended, RunCreated, TurnEnded, TurnStarted
+from .._core.messages import Message, to_messages, user_message
+from .._core.plain import to_plain
+from .._core.result import snapshot
+from .._core.state import RunState
+from .call import NO_INPUT, Call, Continuation, NewRun, new_id
+from .control import Control
+from .loading import load_journal, stored_entries
+from .options import is_store
+from .recorder import Recorder
+from .resuming import begin_turn, check_tools
+from .verdict import read_output
+from .writers import AccessorWriter, StoreWriter, from_store
+
+
+async def open_turn(call: Call, control: Control) -> Recorder:
+    """Record how the turn begins. A completed run with nothing new gets no entry."""
+    if call.cancel_on is not None:
+        _check_cancel_event(call.cancel_on)
+    if isinstance(call.opening, NewRun):
+        return await _create(call, call.opening, control)
+    return await _continue(call, call.opening, control)
+
+
+def run_exists(run_id: str) -> AgentConflictError:
+    return AgentConflictError(f"Run {run_id} already exists", code="run_exists")
+
+
+async def _create(call: Call, new: NewRun, control: Control) -> Recorder:
+    checks.check_id("run_id", call.run_id)
+    if new.owner is not None:
+        checks.check_id("owner", new.owner)
+    _check_context(call)
+    messages, repaired = _first_messages(new)
+    state = call.settings.state
+    unguarded = new.id_was_chosen and not is_store(state)
+    if state is not None and unguarded and await stored_entries(state, call.run_id):
+        raise run_exists(call.run_id)
+    created = RunCreated(
+        format=FORMAT,
+        run_id=call.run_id,
+        agent_id=call.agent.id,
+        owner=new.owner,
+        input=None if new.input is NO_INPUT else to_plain(new.input),
+        messages=tuple(messages),
+    )
+    started = TurnStarted(turn_id=new_id())
+    recorder = Recorder(RunState(created), control, _writer(call, started.turn_id, 0, control))
+    recorder.record(started)
+    if repaired:
+        recorder.record(HistoryMended(call_ids=tuple(repaired)))
+    return recorder
+
+
+def _first_messages(new: NewRun) -> tuple[list[Message], list[str]]:
+    given = [] if new.messages is None else to_messages(new.messages)
+    messages, repaired = repair_tool_history(with_unique_call_ids(given))
+    has_input = new.input is not NO_INPUT and new.input is not None
+    if has_input:
+        message = user_message(new.input)
+        # A conversation that already ends in a question or a result is whole as it stands.
+        if not messages or messages[-1].role in ("assistant", "system"):
+            messages.append(message)
+    if not messages:
+        raise AgentConfigError("A run needs an input, or messages")
+    return messages, repaired
+
+
+async def _continue(call: Call, asked: Continuation, control: Control) -> Recorder:
+    entries, saved = await load_journal(call.settings.state, call.run_id, asked.run)
+    state = RunState.of(entries)
+    if state.agent_id != call.agent.id:
+        message = f"Run {state.run_id} belongs to agent {state.agent_id}"
+        raise AgentStateError(message, code="wrong_agent")
+    try:
+        started = _checked_start(call, asked, state)
+        if state.status == "completed" and not started.messages:
+            recorder = Recorder(state, control, None)
+            recorder.output = await read_output(call.agent, state.steps[-1].text)
+            return recorder
+        _check_context(call)
+        saved = await _save_what_was_lost(call, state, saved, control)
+    except AgentError as error:
+        error.result = snapshot(state)
+        raise
+    recorder = Recorder(state, control, _writer(call, started.turn_id, saved, control))
+    begin_turn(recorder, call.agent, started)
+    return recorder
+
+
+def _checked_start(call: Call, asked: Continuation, state: RunState) -> TurnStarted:
+    answers = collect_answers(asked.approvals, asked.rejections, asked.tool_outputs)
+    if not isinstance(asked.accept, bool):
+        raise AgentConfigError(f"accept must be True or False, not {asked.accept!r}")
+    if asked.decided_by is not None:
+        checks.check_id("decided_by", asked.decided_by)
+    text = asked.human_input
+    is_blank = text is None or text == [] or (isinstance(text, str) and not text.strip())
+    messages = () if is_blank else (user_message(text),)
+    check_answers(state, answers, accept=asked.accept, has_input=bool(messages))
+    check_tools(call.agent, state, answers)
+    return TurnStarted(
+        turn_id=new_id(),
+        answers=answers,
+        accept=asked.accept,
+        decided_by=asked.decided_by,
+        messages=messages,
+    )
+
+
+async def _save_what_was_lost(call: Call, state: RunState, saved: int, control: Control) -> int:
+    """Finish the turn whose last save failed, in its own name: its lease may not have lapsed."""
+    store = call.settings.state
+    unsaved_ending = 0 < saved < len(state.entries) and isinstance(state.entries[-1], TurnEnded)
+    if not (unsaved_ending and is_store(store)):
+        return saved
+    writer = StoreWriter(store, state.run_id, state.turn_id, saved, control)
+    await from_store(writer.write, state)
+    return writer.saved
+
+
+def _writer(
+    call: Call, holder: str, saved: int, control: Control
+) -> StoreWriter | AccessorWriter | None:
+    state = call.settings.state
+    if is_store(state):
+        return StoreWriter(state, call.run_id, holder, saved, control)
+    return None if state is None else AccessorWriter(state, saved)
+
+
+def _check_context(call: Call) -> None:
+    if call.agent.needs_context and call.context is None:
+        raise AgentConfigError(
+            f"Agent {call.agent.id} has a context_type, so each call needs context=. "
+            "A context is never stored."
+        )
+
+
+def _check_cancel_event(event: Any) -> None:
+    if not (hasattr(event, "is_set") and inspect.iscoroutinefunction(getattr(event, "wait", None))):
+        raise AgentConfigError(
+            "cancel_on must be an anyio, asyncio or trio event. From a thread, call stream.cancel()."
+        )

@@ -1,0 +1,76 @@
+"""A running call's progress, from `ctx.progress` or from the values that a generator yields."""
+
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from anyio.lowlevel import checkpoint
+
+from .._core.errors import AgentSchemaValidationError
+from .._core.events import ToolPreliminaryResult
+from .._core.messages import ToolCall
+from .._core.schema import plain_or_invalid
+from .._tools.tool import Tool
+from .turn import Turn
+
+_KEPT_VALUES = 256
+
+
+class Progress:
+    def __init__(self, turn: Turn, call: ToolCall, tool: Tool[Any]) -> None:
+        self._turn = turn
+        self._call = call
+        self._schema = tool._event
+        self.values: deque[Any] = deque(maxlen=_KEPT_VALUES)
+        self.is_open = False
+        """False before and after the call: a thread may well outlive its timeout."""
+
+    async def report(self, value: Any) -> None:
+        self.values.append(self._send(value))
+        await checkpoint()
+
+    async def result_of(self, generator: AsyncGenerator[Any, None]) -> Any:
+        """The last value is the result. One that is followed by a wait is sent on at once."""
+        latest = None
+        try:
+            async with aclosing(generator):
+                async for value in generator:
+                    if latest is not None:
+                        self.values.append(latest.send())
+                        await checkpoint()
+                    latest = _Yielded(self, value)
+                    self._turn.control.soon(latest.send_early)
+        finally:
+            if latest is not None:
+                latest.settled = True
+        return latest and latest.value
+
+    def _send(self, value: Any) -> Any:
+        valid = self._schema.from_python(value) if self._schema else value
+        plain = plain_or_invalid(valid, "tool_event")
+        if self.is_open:
+            call = {"tool_call_id": self._call.id, "tool_name": self._call.name}
+            fields = self._turn.event_fields() | call
+            self._turn.recorder.emit(ToolPreliminaryResult(**fields, result=plain))
+        return plain
+
+
+class _Yielded:
+    """A value that is progress if another follows it, and the result if none does."""
+
+    def __init__(self, progress: Progress, value: Any) -> None:
+        self._progress = progress
+        self._plain: Any = None
+        self.value = value
+        self.settled = False
+
+    def send(self) -> Any:
+        if not self.settled:
+            self._plain = self._progress._send(self.value)
+            self.settled = True
+        return self._plain
+
+    def send_early(self) -> None:
+        with suppress(AgentSchemaValidationError):  # It may yet prove to be the result.
+            self.send()
