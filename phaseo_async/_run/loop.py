@@ -14,6 +14,9 @@ from .verdict import judge, spent_budget
 async def advance(turn: Turn) -> TurnEnded:
     """Take steps until the run pauses or ends. Each pass begins by looking at the state."""
     state, control = turn.state, turn.control
+    await control.check()
+    if control.suspending:
+        return TurnEnded(status="suspended")  # Asked for before it began, so no hook may run.
     while True:
         if state.calls and (pause := await run_calls(turn)):
             return TurnEnded(status="waiting_for_human", pause=pause)
