@@ -175,7 +175,8 @@ class Follower:
             await self._read()
         if playback.unplayed or (summary and summary.live):
             self._unattended_since = math.inf
-            return self._play_all()
+            self._play_all()
+            return
         self._unattended_since = min(self._unattended_since, anyio.current_time())
         if anyio.current_time() - self._unattended_since < self._patience:
             return
@@ -190,7 +191,7 @@ class Follower:
 
     def _look_here(self) -> None:
         broadcast = Broadcast.find(self._store, self._run_id)
-        self._mailbox = broadcast and Mailbox(broadcast)
+        self._mailbox = None if broadcast is None else Mailbox(broadcast)
 
     async def _read(self) -> None:
         playback = self._playback

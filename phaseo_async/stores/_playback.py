@@ -60,7 +60,8 @@ class Playback:
         for _ in range(entries):
             self._apply(self._next_entry())
         if not and_events:
-            return self.doubt_shown_text()
+            self.doubt_shown_text()
+            return
         numbered = self._numbered(self._apply(self._next_entry()))
         if and_events >= len(numbered):
             raise _bad_id("The run has no event with that id")

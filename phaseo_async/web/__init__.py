@@ -1,0 +1,16 @@
+"""Agents behind Starlette and FastAPI: event streams, and a service whose runs outlive them."""
+
+try:
+    import starlette  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "phaseo_async.web needs Starlette: pip install 'phaseo-async[web]'"
+    ) from error
+
+from ._access import Action, owner_only
+from ._refusal import Refusal
+from ._response import EventStreamResponse
+from ._runner import Runner
+from ._service import AgentService
+
+__all__ = ["Action", "AgentService", "EventStreamResponse", "Refusal", "Runner", "owner_only"]

@@ -1,0 +1,58 @@
+"""Who is calling, and what they may do."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypeVar
+
+from starlette.requests import Request
+
+from .. import AgentConfigError, RunResult
+from ._refusal import Refusal, run_not_found
+
+Value = TypeVar("Value")
+Action = Literal["read", "message", "decide", "cancel", "list_all"]
+Authenticate = Callable[[Request], Awaitable[str | None] | str | None]
+Authorize = Callable[[str, Action, RunResult[Any] | None], Awaitable[bool] | bool]
+
+_REFUSED: dict[Action, str] = {
+    "message": "send a message to this run",
+    "decide": "answer this run's pause",
+    "cancel": "cancel this run",
+    "list_all": "list everyone's runs",
+}
+
+
+def owner_only(caller: str, action: Action, run: RunResult[Any] | None) -> bool:
+    """Whoever started a run may do anything with it, approving its calls included."""
+    return run is not None and run.owner == caller
+
+
+async def resolved(value: Value | Awaitable[Value]) -> Value:
+    return await value if inspect.isawaitable(value) else value
+
+
+class Access:
+    def __init__(self, authenticate: Authenticate, authorize: Authorize) -> None:
+        self._authenticate = authenticate
+        self._authorize = authorize
+        self._scope_key = f"phaseo_async.caller.{id(self)}"
+
+    async def caller(self, request: Request) -> str:
+        """`authenticate` runs once for each request."""
+        caller: object = request.scope.get(self._scope_key)
+        if caller is None:
+            caller = await resolved(self._authenticate(request))
+        if caller is None or caller == "":
+            raise Refusal(401, "unauthenticated", "Sign in first")
+        if not isinstance(caller, str):
+            message = f"authenticate must return a str or None, not {type(caller).__name__}"
+            raise AgentConfigError(message, recovery="fix_setup")
+        request.scope[self._scope_key] = caller
+        return caller
+
+    async def require(self, caller: str, action: Action, run: RunResult[Any] | None) -> None:
+        if await resolved(self._authorize(caller, action, run)):
+            return
+        if action == "read":
+            raise run_not_found()
+        raise Refusal(403, "forbidden", f"You may not {_REFUSED[action]}")

@@ -1,0 +1,48 @@
+"""How many runs and readers a worker takes on."""
+
+import weakref
+from collections import Counter
+
+from .. import AgentConfigError
+from ._refusal import Refusal
+
+
+def check_positive(name: str, value: object, kind: type | tuple[type, ...] = int) -> None:
+    if not (isinstance(value, kind) and isinstance(value, int | float) and value > 0):
+        what = "whole number" if kind is int else "number"
+        raise AgentConfigError(f"{name} must be a positive {what}, not {value!r}")
+
+
+class Place:
+    """Given up by `release()`, or by being dropped, as with a response that is never sent."""
+
+    def __init__(self, limit: "Limit", caller: str) -> None:
+        self.release = weakref.finalize(self, limit.vacate, caller)
+
+
+class Limit:
+    def __init__(self, what: str, in_all: int, per_caller: int | None) -> None:
+        check_positive(f"max_{what}", in_all)
+        if per_caller is not None:
+            check_positive(f"max_{what}_per_caller", per_caller)
+        self._what = what
+        self._in_all = in_all
+        self._per_caller = per_caller
+        self._taken: Counter[str] = Counter()
+        self._total = 0
+
+    def take(self, caller: str) -> Place:
+        what, code = self._what, f"too_many_{self._what}"
+        if self._per_caller is not None and self._taken[caller] >= self._per_caller:
+            raise Refusal(429, code, f"You are at max_{what}_per_caller ({self._per_caller})")
+        if self._total >= self._in_all:
+            raise Refusal(503, code, f"This worker is at max_{what} ({self._in_all})")
+        self._taken[caller] += 1
+        self._total += 1
+        return Place(self, caller)
+
+    def vacate(self, caller: str) -> None:
+        self._total -= 1
+        self._taken[caller] -= 1
+        if not self._taken[caller]:
+            del self._taken[caller]

@@ -1,0 +1,105 @@
+"""The view of events and runs that a stranger may have: no exception text or provider body."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from .. import (
+    CheckpointSaved,
+    Event,
+    Message,
+    ModelCompleted,
+    ModelFailed,
+    ModelRetrying,
+    ResponseItem,
+    RunFailed,
+    RunResult,
+    Step,
+    StepCancelled,
+    StepCompleted,
+    StepFailed,
+    ToolChildEvent,
+    ToolFailed,
+    ToolResult,
+    UnknownEvent,
+)
+
+_PUBLIC_DETAILS = ("code", "recovery", "retryable", "request_id", "retry_after_seconds")
+_TOOL_FAILED = "The tool call did not succeed"
+_RUN_FAILED = "The run failed"
+_STEP_FAILED = "The step did not finish"
+_MODEL_FAILED = "The model request failed"
+_WORKER_LOST = "The run's worker has died. Continue the run to take it up."
+
+
+def redacted(event: Event) -> Event:
+    match event:
+        case ToolChildEvent():
+            return replace(event, event=redacted(event.event))
+        case ModelCompleted() | StepCompleted() | CheckpointSaved():
+            return replace(event, response_meta=None)
+        case ResponseItem(item={"type": "error"} as item):
+            message = _TOOL_FAILED if "tool_call_id" in item else "The run did not finish"
+            return replace(event, item={**item, "message": message})
+        case ToolFailed():
+            return replace(event, error=_TOOL_FAILED)
+        case ModelRetrying():
+            return replace(event, error=_MODEL_FAILED)
+        case ModelFailed():
+            return replace(event, **_failure(_MODEL_FAILED, event.error_details))
+        case StepFailed() | StepCancelled():
+            return replace(event, **_failure(_STEP_FAILED, event.error_details))
+        case RunFailed():
+            lost = (event.error_details or {}).get("code") == "worker_lost"
+            message = _WORKER_LOST if lost else _RUN_FAILED
+            return replace(event, **_failure(message, event.error_details))
+        case UnknownEvent():
+            return replace(event, data={})
+    return event
+
+
+def run_view(run: RunResult[Any], expose_errors: bool) -> dict[str, Any]:
+    """A run as plain JSON. Signed reasoning and other provider state never leave the server."""
+    view: dict[str, Any] = {name: getattr(run, name) for name in _RUN_FIELDS}
+    view["usage"] = msgspec.structs.asdict(run.usage)
+    view["messages"] = [replace(message, native=None) for message in run.messages]
+    if not expose_errors:
+        view["messages"] = _public_messages(view["messages"], run)
+        view["steps"] = [_public_step(step) for step in run.steps]
+        if run.status == "failed":
+            view |= _failure(_RUN_FAILED, run.error_details)
+    return dict(msgspec.json.decode(msgspec.json.encode(view)))
+
+
+_RUN_FIELDS = (
+    *("run_id", "agent_id", "owner", "status", "created_at", "updated_at", "input", "output"),
+    *("text", "pause", "stop_reason", "error", "error_details", "steps"),
+)
+
+
+def _failure(message: str, details: dict[str, Any] | None) -> dict[str, Any]:
+    public = details and {name: details[name] for name in _PUBLIC_DETAILS if name in details}
+    return {"error": message, "error_details": public and {"message": message, **public}}
+
+
+def _public_messages(messages: list[Message], run: RunResult[Any]) -> list[Message]:
+    # Why an answer was refused goes back to the model as a user's message, exception and all.
+    feedback = tuple({f"{step.error}\n" for step in run.steps if step.error})
+    return [
+        replace(message, content=_TOOL_FAILED) if message.is_error else message
+        for message in messages
+        if message.role != "system"
+        and not (message.role == "user" and message.text.startswith(feedback))
+    ]
+
+
+def _public_step(step: Step) -> Step:
+    failure = _failure(_STEP_FAILED, step.error_details) if step.error else {}
+    results = tuple(map(_public_result, step.tool_results))
+    return replace(step, response_meta=None, warnings=(), tool_results=results, **failure)
+
+
+def _public_result(result: ToolResult) -> ToolResult:
+    as_written = result.error is None or result.outcome == "rejected"
+    return result if as_written else replace(result, error=_TOOL_FAILED)

@@ -1,0 +1,103 @@
+"""Reading what a stranger sent."""
+
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.requests import ClientDisconnect, Request
+
+from ._refusal import Refusal
+
+Body = TypeVar("Body")
+
+
+class StartRequest(Struct, forbid_unknown_fields=True):
+    input: Annotated[Any, Meta(description="Text, a list of content parts, or any other JSON")]
+    run_id: (
+        Annotated[
+            str,
+            Meta(
+                pattern="^[A-Za-z0-9_-]{1,128}$(?!\\n)",
+                description="Makes the request safe to repeat: a second one gets 409",
+            ),
+        ]
+        | None
+    ) = None
+
+
+class EditedApproval(Struct, forbid_unknown_fields=True):
+    id: str
+    input: dict[str, Any] | None = None
+
+
+class ExplainedRejection(Struct, forbid_unknown_fields=True):
+    id: str
+    reason: str | None = None
+
+
+class ContinueRequest(Struct, forbid_unknown_fields=True):
+    approvals: list[str | EditedApproval] | None = None
+    rejections: list[str | ExplainedRejection] | None = None
+    tool_outputs: dict[str, Any] | None = None
+    accept: bool | None = None
+    human_input: str | list[dict[str, Any]] | None = None
+
+
+async def read_json(request: Request, kind: type[Body], max_bytes: int) -> Body:
+    """The body, checked against a msgspec type. An empty one counts as `{}`."""
+    refuse_cross_site(request)
+    body = await _read_body(request, max_bytes)
+    if body and not _says_json(request):
+        raise _not_json()
+    try:
+        return msgspec.json.decode(body or b"{}", type=kind)
+    except msgspec.ValidationError as error:
+        raise Refusal(422, "invalid_request", f"The body does not fit: {error}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Refusal(400, "invalid_json", f"The body is not JSON: {error}") from None
+    except RecursionError:
+        raise Refusal(400, "invalid_json", "The body is nested too deeply") from None
+
+
+def refuse_cross_site(request: Request) -> None:
+    """Another site's page can only send JSON after a preflight, which CORS settings decide."""
+    if _says_json(request):
+        return
+    if "content-type" in request.headers:
+        raise _not_json()
+    if not _is_same_origin(request):
+        message = "A request from another site must have Content-Type: application/json"
+        raise Refusal(403, "cross_site_request", message, recovery="fix_input")
+
+
+def _is_same_origin(request: Request) -> bool:
+    if site := request.headers.get("sec-fetch-site"):
+        return site in ("same-origin", "none")
+    if (origin := request.headers.get("origin")) is None:
+        return True  # Browsers put it on every POST, so this is not a browser.
+    return origin.partition("://")[2] == request.headers.get("host")
+
+
+def _says_json(request: Request) -> bool:
+    media_type = request.headers.get("content-type", "").partition(";")[0]
+    return media_type.strip().lower() == "application/json"
+
+
+def _not_json() -> Refusal:
+    return Refusal(415, "unsupported_media_type", "Send Content-Type: application/json")
+
+
+async def _read_body(request: Request, max_bytes: int) -> bytearray:
+    too_large = f"The body is over max_body_bytes ({max_bytes})"
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > max_bytes:
+        raise Refusal(413, "request_too_large", too_large)
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > max_bytes:
+                raise Refusal(413, "request_too_large", too_large)
+    except ClientDisconnect:
+        raise Refusal(400, "invalid_request", "The body was cut short") from None
+    return body
