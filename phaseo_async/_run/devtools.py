@@ -46,9 +46,9 @@ async def capture(
 
 def _folder(setting: bool | str | os.PathLike[str] | None) -> Path | None:
     if setting is None:
-        setting = os.environ.get("PHASEO_DEVTOOLS") == "true"
+        setting = os.environ.get("PHASEO_DEVTOOLS", "").strip() == "true"
     if setting is True:
-        return Path(os.environ.get("PHASEO_DEVTOOLS_DIR") or ".phaseo-devtools")
+        return Path(os.environ.get("PHASEO_DEVTOOLS_DIR", "").strip() or ".phaseo-devtools")
     return Path(setting) if setting else None
 
 
@@ -95,16 +95,20 @@ def _response(result: RunResult[Any]) -> dict[str, Any]:
 
 
 def _error(error: BaseException) -> dict[str, Any]:
+    chain = [error] if error.__cause__ is None else [error, error.__cause__]
     return {
         "message": str(error),
         "code": getattr(error, "code", None),
         "status": getattr(error, "status", None),
         # Frames alone: the text of a chained exception has not been cleared of keys.
-        "stack": "".join(traceback.format_tb(error.__traceback__)),
+        "stack": "".join(
+            line for link in chain for line in traceback.format_tb(link.__traceback__)
+        ),
     }
 
 
 def _append(folder: Path, line: bytes) -> None:
+    folder = folder.expanduser()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for kind in ("images", "audio", "video"):
         (folder / "assets" / kind).mkdir(parents=True, exist_ok=True)
@@ -112,7 +116,8 @@ def _append(folder: Path, line: bytes) -> None:
         runtime = {"platform": sys.platform, "python_version": platform.python_version()}
         session = {"session_id": new_id(), "started_at": _epoch_ms(now())}
         metadata.write(encode_json(session | _SDK | runtime))
-    with _appending, (folder / "generations.jsonl").open("ab") as generations:
+    (path := folder / "generations.jsonl").touch(mode=0o600)
+    with _appending, path.open("ab") as generations:
         generations.write(line)
 
 

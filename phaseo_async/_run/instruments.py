@@ -1,5 +1,6 @@
 """The seam for tracing: a context manager around each call, model request and tool call."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -40,6 +41,8 @@ class Operation:
 Instrument = Callable[[Operation], AbstractContextManager[object]]
 
 _installed: list[Instrument] = []
+# An instrument never awaits, so a cancellation that it raises is not this task's.
+_INSTRUMENT_FAILURES = (Exception, asyncio.CancelledError)
 
 
 def add_instrument(instrument: Instrument) -> Callable[[], None]:
@@ -74,7 +77,7 @@ class observed:
             self._entered.append(stack := ExitStack())
             try:
                 stack.enter_context(instrument(self._operation))
-            except Exception as error:
+            except _INSTRUMENT_FAILURES as error:
                 log.warning("An instrument failed", error=describe(error))
         return self._operation
 
@@ -83,15 +86,15 @@ class observed:
         for stack in reversed(self._entered):
             try:
                 stack.close()
-            except Exception as failure:
+            except _INSTRUMENT_FAILURES as failure:
                 log.warning("An instrument failed", error=describe(failure))
 
 
 @contextmanager
 def _logging(operation: Operation) -> Iterator[None]:
-    from structlog.contextvars import bound_contextvars
+    from structlog.contextvars import bind_contextvars, get_contextvars, unbind_contextvars
 
-    call = operation.call
+    call, outer = operation.call, get_contextvars()
     bound = {
         "run_id": operation.run_id,
         "agent_id": operation.agent_id,
@@ -99,11 +102,21 @@ def _logging(operation: Operation) -> Iterator[None]:
         "tool_call_id": call and call.id,
         "tool_name": call and call.name,
     }
-    log.write("debug", f"{operation.kind}.started", **bound, model=operation.model)
-    began = time.perf_counter()
-    with bound_contextvars(**log.inert(bound)):
+    if operation.kind == "run" and "tool_call_id" in outer:
+        bound["parent_run_id"] = outer.get("run_id")
+    unbind_contextvars(*bound)  # A run inside a tool must not take on that tool's step and call.
+    bind_contextvars(**log.inert(bound))
+    try:
+        log.write("debug", f"{operation.kind}.started", **bound, model=operation.model)
+        began = time.perf_counter()
         yield
-    fields = {**bound, "duration_ms": round((time.perf_counter() - began) * 1000, 1)}
+        _log_end(operation, bound | {"duration_ms": round((time.perf_counter() - began) * 1000, 1)})
+    finally:
+        unbind_contextvars(*bound)
+        bind_contextvars(**{name: outer[name] for name in bound.keys() & outer.keys()})
+
+
+def _log_end(operation: Operation, fields: dict[str, Any]) -> None:
     error, outcome = operation.error, operation.outcome
     if operation.kind != "tool" and outcome is not None:
         fields |= {"total_tokens": outcome.usage.total_tokens, "cost": outcome.usage.cost}
