@@ -56,7 +56,8 @@ async def test_one_script_gives_one_response_on_every_protocol(api):
         ToolCall("mine", "g"),
     )
     assert response.finish_reason == "tool_calls"
-    assert response.usage == Usage(30, 8, 20, 3, 38, 0.25)
+    # Messages counts cached tokens apart from the input.
+    assert response.usage == Usage(10 if api == "messages" else 30, 8, 20, 3, 38, 0.25)
     assert (fake.requests[0].api, fake.hangups, fake.open_connections) == (api, 0, 0)
 
 
