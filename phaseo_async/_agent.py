@@ -1,6 +1,7 @@
 """An agent's definition, and the four ways to call it."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from types import NoneType
 from typing import Any, Generic, Self, Unpack, cast
 
 from typing_extensions import TypeForm, TypeVar
@@ -9,6 +10,7 @@ from ._core.answers import Approval, Rejection
 from ._core.messages import Message, MessageLike, ToolCall
 from ._core.model import ModelClient
 from ._core.result import Output_co, RunResult
+from ._core.retry import ModelRetry
 from ._run.call import NO_INPUT, Call, Continuation, NewRun, new_id
 from ._run.control import CancelEvent
 from ._run.definition import Definition, tool_names, tools_by_name
@@ -82,10 +84,8 @@ class Agent(Generic[Context_contra, Output_co]):
             id=id,
             instructions=instructions,
             tools=named,
-            active_tools=active_tools
-            if callable(active_tools)
-            else tool_names(active_tools, named),
-            needs_context=context_type not in (None, type(None)),
+            active_tools=offered,
+            context_type=None if context_type in (NoneType,) else context_type,
             output=None if cast(Any, output_type) in (None, str) else OutputType(output_type),
             parse_output=parse_output,
             require_approval=require_approval,
@@ -105,6 +105,14 @@ class Agent(Generic[Context_contra, Output_co]):
     @property
     def tools(self) -> tuple[Tool[Context_contra], ...]:
         return tuple(self._definition.tools.values())
+
+    @property
+    def context_type(self) -> type[Any] | None:
+        return self._definition.context_type
+
+    @property
+    def model_retry(self) -> ModelRetry:
+        return self._settings.model_retry
 
     @property
     def state(self) -> Store | StateAccessor | None:
@@ -159,9 +167,8 @@ class Agent(Generic[Context_contra, Output_co]):
             cancel_on: Setting this event acts as `cancel()` on the stream.
         """
         new = NewRun(input=input, messages=messages, owner=owner, id_was_chosen=run_id is not None)
-        return self._stream(
-            new_id() if run_id is None else run_id, new, context, cancel_on, options
-        )
+        run_id = new_id() if run_id is None else run_id
+        return self._stream(run_id, new, context, cancel_on, options)
 
     async def continue_run(
         self,
@@ -254,9 +261,7 @@ class Agent(Generic[Context_contra, Output_co]):
             self._settings,
             run_turn,
             name=self.id if name is None else name,
-            description=f"Hand a task to the {self.id} agent."
-            if description is None
-            else description,
+            description=description or f"Hand a task to the {self.id} agent.",
             input_type=input_type,
             execute=run_alone,
             **options,

@@ -134,7 +134,8 @@ class RunState:
             case journal.HistoryEdited():
                 self._edit_history(entry)
             case journal.ChildRecorded():
-                return self.apply_to_child(entry, RunState.apply)
+                self.apply_to_child(entry, RunState.apply)
+                return
             case journal.HistoryMended():
                 pass
             case journal.RunCreated():

@@ -142,7 +142,8 @@ class Conductor:
         # At shutdown, asyncio cancels straight through anyio's shields.
         for _ in range(_NATIVE_CANCELLATIONS_SURVIVED):
             try:
-                return await recorder.save()
+                await recorder.save()
+                return
             except asyncio.CancelledError:
                 self._control.cancel()
         await recorder.save()

@@ -19,7 +19,7 @@ class Definition:
     instructions: str | Hook | None
     tools: Mapping[str, Tool[Any]]
     active_tools: tuple[str, ...] | Hook | None
-    needs_context: bool
+    context_type: type[Any] | None
     output: OutputType | None
     parse_output: Hook | None
     require_approval: bool | Hook | None

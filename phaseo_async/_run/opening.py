@@ -138,7 +138,7 @@ def _writer(
 
 
 def _check_context(call: Call) -> None:
-    if call.agent.needs_context and call.context is None:
+    if call.agent.context_type is not None and call.context is None:
         raise AgentConfigError(
             f"Agent {call.agent.id} has a context_type, so each call needs context=. "
             "A context is never stored."
@@ -148,5 +148,5 @@ def _check_context(call: Call) -> None:
 def _check_cancel_event(event: Any) -> None:
     if not (hasattr(event, "is_set") and inspect.iscoroutinefunction(getattr(event, "wait", None))):
         raise AgentConfigError(
-            "cancel_on must be an anyio, asyncio or trio event. From a thread, call stream.cancel()."
+            "cancel_on must be an anyio, asyncio or trio event. A thread can call stream.cancel()."
         )

@@ -5,7 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypeAlias, TypedDict, TypeVar
 
 from typing_extensions import TypeIs
 
@@ -21,8 +21,8 @@ from ..stores.protocol import StateAccessor, Store
 from .hooks import StepInfo
 
 Value = TypeVar("Value")
-MaybeAwaitable = Value | Awaitable[Value]
-Dynamic = Value | Callable[[StepInfo[Any]], Value | Awaitable[Value]]
+MaybeAwaitable: TypeAlias = Awaitable[Value] | Value
+Dynamic: TypeAlias = Callable[[StepInfo[Any]], Awaitable[Value] | Value] | Value
 TakeMessages = Callable[[], MaybeAwaitable[Iterable[MessageLike] | None]]
 
 

@@ -30,7 +30,7 @@ class Progress:
         self.values.append(self._send(value))
         await checkpoint()
 
-    async def result_of(self, generator: AsyncGenerator[Any, None]) -> Any:
+    async def result_of(self, generator: AsyncGenerator[Any, Any]) -> Any:
         """The last value is the result. One that is followed by a wait is sent on at once."""
         latest = None
         try:
@@ -50,7 +50,7 @@ class Progress:
         valid = self._schema.from_python(value) if self._schema else value
         plain = plain_or_invalid(valid, "tool_event")
         if self.is_open:
-            call = {"tool_call_id": self._call.id, "tool_name": self._call.name}
+            call: dict[str, Any] = {"tool_call_id": self._call.id, "tool_name": self._call.name}
             fields = self._turn.event_fields() | call
             self._turn.recorder.emit(ToolPreliminaryResult(**fields, result=plain))
         return plain

@@ -5,12 +5,14 @@ saved, and entries that are recorded together, or during another save, share one
 """
 
 from collections import deque
+from collections.abc import Awaitable
 from typing import Any
 
 import anyio
 
 from .._core import events
 from .._core.announce import apply_and_announce, from_child, terminal_event
+from .._core.errors import AgentError
 from .._core.events import Event
 from .._core.journal import ChildRecorded, Entry, TurnEnded
 from .._core.state import RunState
@@ -54,7 +56,7 @@ class Recorder:
     async def save(self) -> None:
         """Raises `AgentStoreError` or `AgentConflictError`. Cancellation waits for it."""
         if self.writer is not None and self.writer.saved < len(self.state.entries):
-            await from_store(self._write, self.writer, len(self.state.entries))
+            await self._or_abort(from_store(self._write, self.writer, len(self.state.entries)))
 
     def announce(self) -> None:
         while self._held and (self.writer is None or self._held[0][0] < self.writer.saved):
@@ -71,7 +73,7 @@ class Recorder:
 
     async def confirm_lease(self) -> None:
         if isinstance(self.writer, StoreWriter):
-            await self.writer.confirm_lease()
+            await self._or_abort(self.writer.confirm_lease())
 
     def announce_unsaved_failure(self, ending: TurnEnded) -> None:
         """End the events of a call whose last entries may never be saved."""
@@ -87,6 +89,14 @@ class Recorder:
             step_index = self._announced_step
             self.emit(events.StepFailed(**run, **failure, status="running", step_index=step_index))
         self.emit(terminal_event(ending, run, 0))
+
+    async def _or_abort(self, operation: Awaitable[None]) -> None:
+        """A store's failure ends the whole call. Within a sub-agent, it would pass for a tool's."""
+        try:
+            await operation
+        except AgentError as error:
+            self._control.abort(error)
+            raise
 
     async def _write(self, writer: StoreWriter | AccessorWriter, position: int) -> None:
         assert self._lock is not None

@@ -81,10 +81,8 @@ def _begin_child_turn(
 def _for_child(call: OpenCall, answers: Iterable[Answer]) -> tuple[Answer, ...]:
     pause = call.child.ending.pause if call.child and call.child.ending else None
     pending = pause.pending_tool_calls if pause else ()
-    inner_ids = {call.child_prefix + waiting.call.id: waiting.call.id for waiting in pending}
-    return tuple(
-        replace(a, call_id=inner_ids[a.call_id]) for a in answers if a.call_id in inner_ids
-    )
+    ids = {call.child_prefix + waiting.call.id: waiting.call.id for waiting in pending}
+    return tuple(replace(a, call_id=ids[a.call_id]) for a in answers if a.call_id in ids)
 
 
 def _check_answer(call: OpenCall, tool: Tool | None, answer: Answer) -> None:

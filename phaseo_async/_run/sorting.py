@@ -18,6 +18,8 @@ _REASONS = {
     "hitl": "Tool requires human input",
     "manual": "Tool requires manual execution",
 }
+# In order of precedence.
+_PAUSE_KINDS = {"approval": "tool_approval", "hitl": "hitl", "manual": "manual_tool"}
 
 
 @dataclass(slots=True, repr=False)
@@ -87,11 +89,7 @@ def pause_for(turn: Turn, own: dict[str, PendingToolCall]) -> Pause | None:
     kinds = {waiting.kind for waiting in pending}
     calls = [{"id": w.call.id, "name": w.call.name, "input": w.call.input} for w in pending]
     pause = turn.pause(
-        kind="tool_approval"
-        if "approval" in kinds
-        else "hitl"
-        if "hitl" in kinds
-        else "manual_tool",
+        kind=next(pause for call, pause in _PAUSE_KINDS.items() if call in kinds),
         reason="Pending tool calls require input",
         payload={"tool_calls": calls},
         pending_tool_calls=tuple(pending),

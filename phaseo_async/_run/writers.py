@@ -59,12 +59,15 @@ class StoreWriter:
         self._confirmed_at: float | None = None
         self._unsure = False
         """An append ended without an answer, so the store may hold more than `saved`."""
+        self._letting_go = False
+        """The ending has been sent, so a lease that is gone was released and not lost."""
         self.saved = saved
 
     async def write(self, state: RunState, output: Any = None) -> None:
         for wait in _RETRY_WAITS:
             try:
-                return await self._append(state)
+                await self._append(state)
+                return
             except AgentStoreError as error:
                 if not error.retryable:
                     raise
@@ -94,6 +97,8 @@ class StoreWriter:
         try:
             await self._renew()
         except AgentConflictError as error:
+            if self._letting_go:
+                await anyio.sleep_forever()
             self._control.abort(error)
         except Exception as error:
             log.warning("A lease was not renewed", run_id=self._run_id, error=describe(error))
@@ -113,6 +118,7 @@ class StoreWriter:
     async def _append(self, state: RunState) -> None:
         entries = [encode_json(entry) for entry in state.entries[self.saved :]]
         asked_at, was_unsure, self._unsure = time.monotonic(), self._unsure, True
+        self._letting_go = isinstance(state.entries[-1], TurnEnded)
         try:
             cancel_requested = await self._store.append(
                 self._run_id,
@@ -120,7 +126,7 @@ class StoreWriter:
                 expected=self.saved,
                 holder=self._holder,
                 summary=summary_of(state),
-                release=isinstance(state.entries[-1], TurnEnded),
+                release=self._letting_go,
             )
         except AgentConflictError as conflict:
             if not (was_unsure and await self._adopt_earlier_append(entries)):
