@@ -449,3 +449,12 @@ def test_the_docs_name_every_attribute():
 
     page = Path(__file__).parents[1] / "docs/observability.md"
     assert names(Path(otel.__file__).read_text()) == names(page.read_text())
+
+
+async def test_a_call_that_never_starts_has_no_span(traces):
+    calls = [Call("missing"), Call("weather", "{"), Call("weather", {"city": "Oslo"})]
+    options = {"on_tool_error": "return-to-model", "require_approval": lambda *_: True}
+    agent = weather_agent(calls, "Sorry.", **options)
+    result = await agent.continue_run(run=await agent.run("Go"), rejections=["call_3"])
+    assert [r.outcome for r in result.steps[0].tool_results] == ["failed", "failed", "rejected"]
+    assert traces.tree() == [("invoke_agent guide", ["chat m"])] * 2
