@@ -8,4 +8,4 @@ def location(request, tmp_path):
     """An empty database of each kind, as `open_store` takes it."""
     if request.param == "postgres":
         return request.getfixturevalue("postgres_dsn")
-    return str(tmp_path / "runs.db")
+    return "memory" if request.param == "memory" else str(tmp_path / "runs.db")

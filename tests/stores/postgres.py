@@ -12,6 +12,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,20 @@ class Postgres:
     def restart(self, mode="fast"):
         self.stop(mode)
         self.start()
+
+    @contextmanager
+    def unable_to_write(self):
+        """As on a full disk, the kernel refuses the server's writes. It is restarted afterwards."""
+        with self._psycopg.connect(self.dsn()) as connection:
+            pids = [pid for (pid,) in connection.execute("SELECT pid FROM pg_stat_activity")]
+        # Run as the server's own user, who may lower its limits.
+        for pid in [self._process.pid, *pids]:
+            limit = ["prlimit", "--fsize=0", "--core=0", f"--pid={pid}"]
+            subprocess.run(limit, user=self._user, capture_output=True)
+        try:
+            yield
+        finally:
+            self.restart("immediate")
 
     def _initialise(self):
         (self._folder / "password").write_text(PASSWORD)

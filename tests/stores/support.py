@@ -11,7 +11,7 @@ PATIENCE = 60
 
 def open_store(location, **options):
     if location == "memory":
-        return MemoryStore(**options)
+        return MemoryStore(lease=options.get("lease", 30))
     kind = PostgresStore if is_postgres(location) else SQLiteStore
     return kind(location, **options)
 

@@ -7,14 +7,10 @@ from tests.stores.support import open_store
 
 pytestmark = pytest.mark.anyio
 
-
-@pytest.fixture(params=["memory", "sqlite", "postgres"])
-def location(request, tmp_path):
-    if request.param == "postgres":
-        return request.getfixturevalue("postgres_dsn")
-    return "memory" if request.param == "memory" else str(tmp_path / "runs.db")
+every_store = pytest.mark.parametrize("location", ["memory", "sqlite", "postgres"], indirect=True)
 
 
+@every_store
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("check", STORE_CHECKS, ids=lambda check: check.__name__)
 async def test_every_store_passes(location, check):
@@ -23,6 +19,7 @@ async def test_every_store_passes(location, check):
         await check(store)
 
 
+@every_store
 @pytest.mark.parametrize(
     "anyio_backend", [BACKENDS["trio"], BACKENDS["uvloop"]], ids=["trio", "uvloop"]
 )
