@@ -1,0 +1,24 @@
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPT = Path(__file__).with_name("refund.py")
+
+
+def start(folder, *arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([sys.executable, SCRIPT, *arguments], cwd=folder, **pipes)
+
+
+def test_two_processes_approve_what_a_third_asked_for_and_it_is_paid_once(tmp_path):
+    asked, _ = start(tmp_path, "ask", "Order 7 came broken").communicate()
+    assert "is waiting" in asked
+    assert not (tmp_path / "payments.txt").exists()
+
+    approvers = [start(tmp_path, *asked.split()[-3:]) for _ in range(2)]
+    loser, winner = sorted(approver.communicate()[0] for approver in approvers)
+
+    assert winner == "Your refund is on its way.\n"
+    assert loser.startswith("AgentConflictError")
+    [payment] = (tmp_path / "payments.txt").read_text().splitlines()
+    assert payment.startswith("order='7' cents=2500 key=")
