@@ -48,6 +48,7 @@ OWN_CODES: dict[str, Recovery] = {
     "tool_timeout": "fix_setup",
     "run_timeout": "retry",
     "max_steps_exceeded": "fix_input",
+    "mcp_outcome_unknown": "fix_setup",
     "hook_failed": "fix_setup",
     "unexpected_error": "give_up",
     "invalid_state": "fix_input",
@@ -67,6 +68,11 @@ OWN_CODES: dict[str, Recovery] = {
     "store_missing": "fix_setup",
     "store_corrupt": "fix_setup",
     "newer_format": "fix_setup",
+    "store_not_shared": "fix_setup",
+    "no_worker": "fix_setup",
+    "too_many_attempts": "fix_setup",
+    "temporal_unavailable": "retry",
+    "temporal_refused": "fix_setup",
 }
 
 # Sent by the gateway, the providers and the hosted Agents API. A code that only repeats its
@@ -143,7 +149,7 @@ _TIMED_LIMITS = {"key_limit_exceeded", "phaseo_free_model_limit_exceeded"}
 _CATCH_ALL = "invalid_request_error"
 _OVERFLOW = re.compile(
     "context[ _]length|context window|context size|maximum context"
-    "|prompt is too long|input is too long|too many tokens",
+    "|prompt is too long|input is too long|too many tokens|input token count.{0,20} exceeds",
     re.IGNORECASE,
 )
 

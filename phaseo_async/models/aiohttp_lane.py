@@ -1,6 +1,7 @@
 """One aiohttp connection behind httpx's transport interface. Imported only when asked for."""
 
 import asyncio
+import math
 import socket
 import ssl
 from typing import Any, Self
@@ -12,6 +13,7 @@ from aiohttp.http import HttpProcessingError
 from .._core.errors import describe
 
 _HEADER_BYTES = 64 * 1024
+_CHECK_SECONDS = 1.0
 _FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 
@@ -82,10 +84,10 @@ class _Body(httpx.AsyncByteStream):
 
     def __init__(self, response: aiohttp.ClientResponse, idle_timeout: float | None) -> None:
         self._response = response
-        self._idle = idle_timeout
+        self._idle = idle_timeout or math.inf
         self._loop = asyncio.get_running_loop()
         self._waiting_since: float | None = None
-        self._timer = self._loop.call_later(idle_timeout, self._check) if idle_timeout else None
+        self._timer = self._loop.call_later(min(self._idle, _CHECK_SECONDS), self._check)
 
     def __aiter__(self) -> Self:
         return self
@@ -110,17 +112,22 @@ class _Body(httpx.AsyncByteStream):
         return chunk
 
     async def aclose(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self._timer.cancel()
         self._response.close()  # A body that was read to its end has let its connection go.
 
     def _check(self) -> None:
-        assert self._idle is not None
         waited = 0.0 if self._waiting_since is None else self._loop.time() - self._waiting_since
-        if waited < self._idle:
-            self._timer = self._loop.call_later(self._idle - waited, self._check)
+        content, connection = self._response.content, self._response.connection
+        if content.is_eof() or content.exception():
+            return
+        if connection is None or connection.closed:
+            # After a malformed chunk aiohttp hangs up, and does not tell the reader.
+            content.set_exception(aiohttp.ClientPayloadError("The response is not valid HTTP"))
+        elif waited >= self._idle:
+            content.set_exception(TimeoutError())
         else:
-            self._response.content.set_exception(TimeoutError())
+            delay = min(self._idle - waited, _CHECK_SECONDS)
+            self._timer = self._loop.call_later(delay, self._check)
 
 
 def _as_httpx(error: Exception) -> httpx.TransportError:

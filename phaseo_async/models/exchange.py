@@ -2,9 +2,9 @@
 
 import math
 import ssl
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import anyio
 import httpx
@@ -154,11 +154,13 @@ class Exchange:
             request = httpx.Request(
                 method, url, headers=headers, content=body, extensions=extensions
             )
+            request.stream = _Upload(body or b"")
             self._loan = await via.take(fresh=fresh)
             return await self._loan.lane.handle_async_request(request)
         request = via.build_request(
             method, url, headers=headers, content=body, extensions=extensions
         )
+        request.stream = _Upload(body or b"")
         with anyio.fail_after(idle):
             return await via.send(request, stream=True, follow_redirects=False)
 
@@ -175,15 +177,30 @@ class Exchange:
 
     def _unreachable(self, url: httpx.URL, error: BaseException) -> AgentGatewayError:
         # httpx's error is not kept as the cause, because it holds the request and so the key.
-        cause = redact(describe(error), self._secrets)
+        causes = list(_causes(error))
+        cause = redact(describe(next(filter(str, causes), error)), self._secrets)
+        untrusted = any(isinstance(each, ssl.SSLCertVerificationError) for each in causes)
         return AgentGatewayError(
             f"Gateway request failed: no reply from {url.scheme}://{url.netloc.decode()} - {cause}",
             code="connection_failed",
-            recovery="fix_setup" if _is_untrusted(error) else None,
+            recovery="fix_setup" if untrusted else None,
         )
 
 
-def _is_untrusted(error: BaseException | None) -> bool:
-    while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
+class _Upload(httpx.ByteStream):
+    """httpx's own is a generator, which a failed write strands, and trio warns about that."""
+
+    def __aiter__(self) -> Self:
+        self._unsent = list(self)
+        return self
+
+    async def __anext__(self) -> bytes:
+        if not self._unsent:
+            raise StopAsyncIteration
+        return self._unsent.pop()
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
         error = error.__cause__ or error.__context__
-    return error is not None

@@ -5,9 +5,10 @@ import json
 import anyio
 import httpx
 
-from phaseo_async._core.errors import AgentError
-from phaseo_async._core.messages import Message
+from phaseo_async import AgentError, Message
 from phaseo_async.models import GatewayClient, ModelRequest
+
+from .server import END, HEAD, chunked, serving
 
 APIS = ("responses", "chat", "messages")
 HELLO = Message("user", "Hello")
@@ -95,6 +96,25 @@ async def read(client, request=None):
 
 def read_bytes(api, body, request=None, **options):
     return Wired(body, api=api, **options).read(request)
+
+
+def read_from_socket(transport, api, body, request=None, **options):
+    with serving([HEAD + (body and chunked(body)) + END]) as server:
+        client = GatewayClient(base_url=server.url, api=api, transport=transport, **options)
+        return anyio.run(read, client, request)
+
+
+def refusal(status, body, headers=None):
+    return reply(
+        body if isinstance(body, bytes) else json.dumps(body).encode(), status, headers or {}
+    )
+
+
+def list_ids(client, **filters):
+    async def ids():
+        return [model.id async for model in client.list_models(**filters)]
+
+    return anyio.run(ids)
 
 
 USAGE = {"input_tokens": 3, "output_tokens": 2}

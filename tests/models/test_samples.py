@@ -9,16 +9,18 @@ from pathlib import Path
 import anyio
 import pytest
 
-from phaseo_async._core.errors import AgentStreamError
+from phaseo_async import AgentStreamError
+from phaseo_async.models import GatewayClient
 
-from .support import Wired, reply
+from .server import serving, whole
+from .support import Wired, list_ids, read, reply
 
 ROOT = os.environ.get("PHASEO_WIRE_SAMPLES")
 SAMPLES = sorted(Path(ROOT).glob("*/*.expected.json")) if ROOT else []
 pytestmark = pytest.mark.skipif(not ROOT, reason="PHASEO_WIRE_SAMPLES is not set")
 
 
-def load(path, seed=None):
+def recording(path):
     stream = path.with_name(path.name.replace(".expected.json", ".sse"))
     if stream.exists():
         status, headers, body = 200, None, stream.read_bytes()
@@ -26,6 +28,11 @@ def load(path, seed=None):
         sample = json.loads(stream.with_suffix(".json").read_bytes())
         status, headers, body = sample["status"], sample["headers"], sample["body"]
         body = (body if isinstance(body, str) else json.dumps(body)).encode()
+    return status, headers, body
+
+
+def load(path, seed=None):
+    status, headers, body = recording(path)
     if seed is None:
         return reply(body, status, headers)
     cuts = sorted(random.Random(seed).choices(range(len(body) + 1), k=200))
@@ -83,6 +90,17 @@ def test_a_sample_gives_its_expected_reading_however_it_is_split(path):
         (check_failure if "error" in expected else check_success)(reading, expected)
 
 
+@pytest.mark.parametrize("transport", ["httpx", "aiohttp"])
+@named([path for path in SAMPLES if not path.name.startswith("models_")])
+def test_a_sample_gives_its_expected_reading_over_a_socket(path, transport):
+    expected = json.loads(path.read_bytes())
+    api = expected["endpoint"].replace("models", "responses")
+    status, headers, body = recording(path)
+    with serving([whole(body, status, **(headers or {}))]) as server:
+        reading = anyio.run(read, GatewayClient(base_url=server.url, api=api, transport=transport))
+    (check_failure if "error" in expected else check_success)(reading, expected)
+
+
 @named([path for path in SAMPLES if json.loads(path.read_bytes()).get("masked_failure")])
 def test_strict_completion_catches_a_failure_that_the_gateway_masked(path):
     expected = json.loads(path.read_bytes())
@@ -119,9 +137,7 @@ def test_a_refusal_is_classified(path):
 def test_the_gateways_model_list_is_paged():
     pages = [path for path in SAMPLES if path.name.startswith("models_")]
     wired = Wired(*map(load, pages))
-
-    async def ids():
-        return [model.id async for model in wired.client.list_models()]
-
-    assert anyio.run(ids) == [id for page in pages for id in json.loads(page.read_bytes())["ids"]]
+    assert list_ids(wired.client) == [
+        id for page in pages for id in json.loads(page.read_bytes())["ids"]
+    ]
     assert wired.requests[1].url.params["offset"] == "2"

@@ -21,10 +21,12 @@ class DraftCall:
     name: str = ""
     fragments: list[str] = field(default_factory=list)
     extra: Json = field(default_factory=dict)
+    announced: str = ""
+    """The arguments that came with the call's name. They count only if no others follow."""
 
     @property
     def arguments(self) -> str:
-        return "".join(self.fragments)
+        return "".join(self.fragments) or self.announced
 
     @property
     def is_gateway_tool(self) -> bool:

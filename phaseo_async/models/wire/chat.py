@@ -52,11 +52,9 @@ class ChatReader(Reader):
         return True
 
     def _read_frame(self, frame: Json, *, failed: bool) -> None:
-        choices = as_objects(frame.get("choices"))
-        # With `n` above 1 there are other answers, which are not ours.
-        choice = choices[0] if choices and not choices[0].get("index") else {}
+        choice = _first_choice(frame)
         reason = choice.get("finish_reason")
-        if reason or not (choice and self._saw_choice) or frame.get("usage"):
+        if reason or not (choice and self._saw_choice) or frame.get("usage") or "usage" in choice:
             self._note({"usage": as_object(frame.get("x_groq")).get("usage")})
             self._note({"usage": choice.get("usage")})
             self._note(frame)
@@ -159,6 +157,14 @@ class ChatReader(Reader):
             part["reasoning_in"] = self._reasoning_field
         needed = part != {"fields": {}} or any(call.extra for call in calls)
         return calls, [part] if needed else []
+
+
+def _first_choice(frame: Json) -> Json:
+    """With `n` above 1 there are other answers, which are not ours."""
+    for choice in as_objects(frame.get("choices")):
+        if not choice.get("index"):
+            return choice
+    return {}
 
 
 def _call_entries(fields: Json) -> list[Json]:

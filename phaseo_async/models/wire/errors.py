@@ -137,8 +137,12 @@ class _Envelope:
         timed = timed or self._fields.get("reason") == "customer_requests_per_minute"
         recovery = recovery_for(codes, statuses=statuses, has_retry_after=timed)
 
-        # These two have no code of their own on many servers.
-        words = f"{detail} {self._upstream.get('message')}"
+        if statuses == [413]:  # Groq calls this a rate limit, but no wait makes the request fit.
+            return "shorten_input"
+        # These have no code of their own on many servers. OpenRouter quotes its provider in `raw`.
+        words = f"{detail} {self._upstream.get('message')} {self._fields.get('raw')}"
+        if recovery == "fix_input" and "a valid API key" in words:
+            return "fix_credentials"
         if recovery == "fix_input" and "credit balance is too low" in words:
             return "fix_billing"
         guessed = recovery in TRANSIENT and not statuses and self.code is None

@@ -106,6 +106,7 @@ class MessagesReader(Reader):
         elif block.type == "tool_use":
             call = self._add_draft(block.call)
             call.id, call.name = as_string(start.get("id")), as_string(start.get("name"))
+            call.announced = arguments_text(start.get("input"))
             call.extra = without_none({k: v for k, v in start.items() if k not in _CALL_FIELDS})
         return block
 
@@ -158,9 +159,6 @@ class MessagesReader(Reader):
         self.finish_reason = _FINISH_BY_STOP_REASON.get(reason, "stop")
 
     def _assemble(self) -> tuple[list[ToolCall], list[Json]]:
-        for block in self._blocks:
-            if block.type == "tool_use" and not block.call.fragments:
-                block.call.fragments = [arguments_text(block.start.get("input"))]
         calls = self._own_calls(self._drafts, answered=self._stop_reason == "end_turn")
         parts: list[Json] = []
         for block in self._blocks:
@@ -185,7 +183,7 @@ class MessagesReader(Reader):
 class MessagesWriter(Writer):
     path = "messages"
     reader = MessagesReader
-    complaints: ClassVar = {"schema": "output_config(?!.effort)|output.format|grammar"}
+    complaints: ClassVar = {"schema": "output_config(?!.effort)|output.format|grammar|too complex"}
     known_needs: ClassVar = {GATEWAY_DOMAIN: {"schema"}}
 
     def _suggestions(self, model: str) -> Json:

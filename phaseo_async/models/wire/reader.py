@@ -99,12 +99,12 @@ class Reader(ABC):
 
     def end(self) -> list[ModelDelta]:
         """The body has ended."""
+        self.over = True
         try:
             if self._document:
                 self._read_whole(self._decode(bytes(self._document)))
         except (AgentStreamError, RecursionError) as error:
             self.fail(error)
-        self.over = True
         # Not every server puts a blank line after its last event.
         self._size = 0
         return self.feed(b"\n\n")
@@ -233,8 +233,11 @@ class Reader(ABC):
             return as_object(decode(data))
         except ValueError:
             frame = as_object(decode_leniently(data))
-            self._has_surrogates |= bool(frame)
-            return frame
+        if not frame and not self.over and data.lstrip()[:1] == b"{":
+            # Reading on without it could turn an amount of 1000 into 10.
+            raise self._reported({"message": "The server sent an event that is not valid JSON."})
+        self._has_surrogates |= bool(frame)
+        return frame
 
     def _reported(self, frame: Json, default_code: str = "stream_error") -> AgentStreamError:
         return error_from_frame(frame, default_code, self._expected.secrets)

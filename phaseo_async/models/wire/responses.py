@@ -91,6 +91,7 @@ class ResponsesReader(Reader):
         elif kind == "response.output_item.added" and item.get("type") == "function_call":
             # Its `arguments` may hold a first fragment, which the first delta repeats.
             draft = self._open(item)
+            draft.announced = arguments_text(item.get("arguments"))
             if index is not None:
                 self._by_key[index] = draft
         elif kind == "response.function_call_arguments.done":
@@ -98,6 +99,8 @@ class ResponsesReader(Reader):
             self._close(call | {"id": frame.get("item_id")}, index)
         elif kind == "response.output_item.done" and item.get("type") == "function_call":
             self._close(item, index)
+            if index is not None:
+                self._by_key.pop(index, None)
         elif kind == "response.output_item.done" and item:
             self._output.append(item)
         elif kind in _STATUS_BY_EVENT or kind == "response.created":
@@ -132,7 +135,11 @@ class ResponsesReader(Reader):
 
     def _close(self, item: Json, index: int | None) -> None:
         keys = [key for key in (item.get("id"), item.get("call_id")) if first_string(key)]
-        draft = next(filter(None, map(self._by_key.get, keys or [index])), None)
+        draft = next(filter(None, map(self._by_key.get, keys)), None)
+        # Some servers give an item a new id in every event, and only its index holds.
+        at_index = self._by_key.get(index)
+        if draft is None and at_index and item.get("name") in (None, "", at_index.name):
+            draft = at_index
         self._describe(draft or self._open(item), item)
 
     def _describe(self, draft: DraftCall, item: Json) -> None:
