@@ -85,7 +85,7 @@ def _next_step(messages: Sequence[Message]) -> tuple[str, str, list[Call]]:
     numbers = [found[0] for text in asked if (found := _ORDER_NUMBER.search(text))]
     order = numbers[-1] if numbers else "1042"
     last = messages[-1]
-    if last.role == "tool" and last.name == "refund":
+    if last.role == "tool" and any(call.name == "refund" for call in messages[-2].tool_calls):
         return "", _refund_report(last), []
     if last.role != "tool":
         return (
@@ -102,7 +102,7 @@ def _next_step(messages: Sequence[Message]) -> tuple[str, str, list[Call]]:
 
 
 def _refund_report(result: Message) -> str:
-    paid = {} if result.is_error else json.loads(result.text)
+    paid = json.loads(result.text)
     if "refunded_cents" not in paid:
         return "The refund did not go through. A colleague will look into it and write to you."
     return f"I have refunded ${paid['refunded_cents'] / 100:.2f}. Sorry about the teapot!"

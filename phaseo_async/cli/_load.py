@@ -11,17 +11,21 @@ from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
+    aclosing,
     asynccontextmanager,
+    contextmanager,
+    nullcontext,
 )
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-from .. import Agent, AgentConfigError
+from .. import Agent, AgentConfigError, AgentError
 from ..stores import PostgresStore, SQLiteStore, Store
 
 AGENT_HELP = "module:attribute, such as shop.agents:support; or demo"
 
+_DEMO = f"{__package__}._demo_agent:demo_agent"
 _POSTGRES = re.compile(r"postgres(ql)?://|(host|hostaddr|port|dbname|user|password|service)\s*=")
 
 
@@ -41,30 +45,21 @@ def load_object(spec: str) -> Any:
 
 def load_agent(spec: str) -> Agent[Any, Any]:
     """The agent at `module:attribute`. `demo` is the demo's, on its scripted model."""
-    if spec.strip() == "demo":
-        from ._demo_agent import demo_agent
-
-        return demo_agent()
-    agent = load_object(spec)
-    if not isinstance(agent, Agent):
-        raise AgentConfigError(f"{spec} is not an Agent: its type is {type(agent).__name__}")
-    return agent
+    return _as_agent(load_object(_DEMO)() if spec.strip() == "demo" else load_object(spec), spec)
 
 
 @asynccontextmanager
-async def open_context(spec: str | None) -> AsyncIterator[Any]:
-    """The value at `module:attribute`, or what the function or class there makes.
+async def open_agent(spec: str) -> AsyncIterator[Agent[Any, Any]]:
+    """The agent at `module:attribute`, or the one that the function there makes."""
+    async with _made(_DEMO if spec.strip() == "demo" else spec) as made:
+        agent = _as_agent(made, spec)
+        async with aclosing(agent):
+            yield agent
 
-    What is made is awaited or entered, if it can be.
-    """
-    context = None if spec is None else load_object(spec)
-    async with AsyncExitStack() as stack:
-        if inspect.isroutine(context) or inspect.isclass(context):
-            try:
-                context = await _entered(context(), stack)
-            except Exception as error:
-                raise _user_failure(f"Cannot make the context {spec}", error) from error
-        yield context
+
+def open_context(spec: str | None) -> AbstractAsyncContextManager[Any]:
+    """The value at `module:attribute`, or what the function or class there makes."""
+    return nullcontext() if spec is None else _made(spec)
 
 
 def open_store(location: str, *, create: bool) -> Store:
@@ -77,7 +72,37 @@ def open_store(location: str, *, create: bool) -> Store:
     return SQLiteStore(Path(location).expanduser(), create=create)
 
 
-async def _entered(made: Any, stack: AsyncExitStack) -> Any:
+def _as_agent(value: Any, spec: str) -> Agent[Any, Any]:
+    if not isinstance(value, Agent):
+        raise AgentConfigError(f"{spec} is not an Agent: its type is {type(value).__name__}")
+    return value
+
+
+@asynccontextmanager
+async def _made(spec: str) -> AsyncIterator[Any]:
+    value = load_object(spec)
+    stack = AsyncExitStack()
+    if inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, partial):
+        try:
+            value = await _entered(value, stack)
+        except AgentError:
+            raise
+        except Exception as error:
+            raise _user_failure(f"Cannot call {spec}", error) from error
+    try:
+        yield value
+    finally:
+        # Closed as if all went well: our error would skip a generator's clean-up, or be wrapped
+        # in a group by its task group.
+        await stack.aclose()
+
+
+async def _entered(factory: Any, stack: AsyncExitStack) -> Any:
+    if inspect.isasyncgenfunction(factory):
+        factory = asynccontextmanager(factory)
+    elif inspect.isgeneratorfunction(factory):
+        factory = contextmanager(factory)
+    made = factory()
     if isinstance(made, AbstractAsyncContextManager):
         return await stack.enter_async_context(made)
     if isinstance(made, AbstractContextManager):

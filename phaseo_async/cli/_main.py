@@ -11,9 +11,14 @@ import anyio
 
 from .. import AgentError, __version__
 from ._exit import Exit, exit_for_error
-from ._terminal import print_error
+from ._terminal import print_error, print_json
 
 _COMMANDS: tuple[str, ...] = (
+    "demo",
+    "chat",
+    "runs",
+    "models",
+    "worker",
 )
 
 
@@ -30,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(anyio.run(args.handler, args))
     except AgentError as error:
         print_error(error)
+        if getattr(args, "json", False):
+            print_json({"error": error.to_details() | {"run_id": error.run_id}})
         return exit_for_error(error)
     except KeyboardInterrupt:
         return Exit.INTERRUPTED

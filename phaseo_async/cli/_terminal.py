@@ -25,8 +25,14 @@ def visible(text: str, *, keep: str = "") -> str:
 
 def as_json(value: Any, *, indent: int | None = None) -> str:
     """JSON in which whatever is invisible is escaped, so that it reads as what it is."""
-    text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=indent)
+    text = json.dumps(value, ensure_ascii=False, indent=indent, default=_jsonable)
     return "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
+
+
+def _jsonable(value: Any) -> Any:
+    # Field by field, since msgspec would leave out those that hold their defaults.
+    is_struct = isinstance(value, msgspec.Struct)
+    return msgspec.structs.asdict(value) if is_struct else msgspec.to_builtins(value)
 
 
 def styled(text: str, style: Style) -> str:
@@ -59,3 +65,5 @@ def print_note(text: str) -> None:
 
 def print_error(error: AgentError) -> None:
     print_note(f"error: {error}" + (f" [{error.code}]" if error.code else ""))
+    for note in getattr(error, "__notes__", ()):
+        print(visible(note, keep="\n"), file=sys.stderr)

@@ -1,0 +1,89 @@
+"""`phaseo-async chat`: a conversation in the terminal."""
+
+import io
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from ... import AgentError, RunResult, RunStream
+from ...stores import MemoryStore
+from .._exit import Exit, exit_for_error, exit_for_status
+from .._load import AGENT_HELP
+from .._prompt import ask, ask_for_answers
+from .._session import Session, add_session_options, open_session
+from .._terminal import print_error, print_line
+from .._transcript import watch
+from . import Commands
+
+_LEAVE = ("/exit", "/quit")
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "chat",
+        help="talk to an agent, and answer its requests for approval",
+        description="Talk to an agent. Ctrl-C stops a reply; Ctrl-D or /exit leaves.",
+    )
+    parser.add_argument("agent", help=AGENT_HELP)
+    add_session_options(parser)
+    parser.add_argument("--run", metavar="RUN", type=str.strip, help="continue this saved run")
+    parser.set_defaults(handler=_chat)
+
+
+async def _chat(args: Namespace) -> int:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    if sys.stdin.isatty():
+        with suppress(ImportError):  # It gives `input` line editing; Windows has its own.
+            import_module("readline")
+    new = args.run is None
+    async with open_session(args, create=new, fallback=MemoryStore() if new else None) as session:
+        chat = _Chat(session, None if new else await session.load(args.run))
+        print_line(f"Talking to {session.agent.id}. Ctrl-C stops a reply; Ctrl-D leaves.", "dim")
+        with suppress(EOFError):
+            await chat.converse()
+        if chat.run and not isinstance(session.state, MemoryStore):
+            print_line(f"Saved. To come back, add: --run {chat.run.run_id}", "dim")
+        return chat.exit_code
+
+
+class _Chat:
+    def __init__(self, session: Session, run: RunResult[Any] | None) -> None:
+        self._session = session
+        self.run = run
+        self.exit_code = exit_for_status(run.status) if run else Exit.OK
+
+    async def converse(self) -> None:
+        while (turn := self._next_turn()) is not None:
+            try:
+                self.run = await watch(turn)
+            except AgentError as error:
+                await self._recover(error)
+                continue
+            self.exit_code = exit_for_status(self.run.status)
+            if self.run.status not in ("completed", "waiting_for_human"):
+                why = self.run.error or self.run.stop_reason
+                print_line(f"!! {self.run.status}" + (f": {why}" if why else ""), "yellow")
+            if self.run.status == "suspended":
+                return
+
+    def _next_turn(self) -> RunStream[Any] | None:
+        if self.run and self.run.pause:
+            return self._session.continue_(self.run.run_id, **ask_for_answers(self.run.pause))
+        while not (message := ask("> ")):
+            pass
+        if message in _LEAVE:
+            return None
+        if self.run is None:
+            return self._session.start(message)
+        return self._session.continue_(self.run.run_id, human_input=message)
+
+    async def _recover(self, error: AgentError) -> None:
+        """Go on from what is saved, which someone else may have changed by answering first."""
+        run = self.run or error.result
+        if run is None or exit_for_error(error) == Exit.USAGE or error.code == "wrong_agent":
+            raise error
+        print_error(error)
+        self.run, self.exit_code = await self._session.load(run.run_id), exit_for_error(error)

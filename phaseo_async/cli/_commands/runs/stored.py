@@ -1,0 +1,138 @@
+"""The actions that need only the store: list, show, cancel and delete."""
+
+from argparse import ArgumentParser, Namespace
+from contextlib import aclosing
+from typing import get_args
+
+from msgspec.structs import asdict
+
+from .... import RunStatus
+from ....stores import Replay, RunSummary, cancel_run
+from ..._exit import Exit
+from ..._format import cost_text, time_text
+from ..._report import print_status, run_fields
+from ..._session import DB_VARIABLE, named_store, not_found
+from ..._terminal import print_json, print_line, print_note, print_table
+from ..._timeline import print_timeline
+from .. import Commands
+
+
+def register(actions: Commands) -> None:
+    parser = _add(actions, "list", "list runs, newest first")
+    parser.add_argument("--status", choices=get_args(RunStatus), help="only runs in this status")
+    parser.add_argument("--owner", help="only this owner's runs")
+    parser.add_argument("--agent-id", metavar="ID", help="only this agent's runs")
+    parser.add_argument(
+        "--interrupted", action="store_true", help="only runs whose worker died or suspended them"
+    )
+    parser.add_argument("--limit", type=int, default=50, help="the most to list (default: 50)")
+    parser.add_argument("--before", metavar="RUN", type=str.strip, help="list from after this run")
+    parser.set_defaults(handler=_list)
+
+    parser = _add(actions, "show", "show a run's timeline, with durations, tokens and cost")
+    parser.add_argument("run_id", metavar="RUN", type=str.strip)
+    parser.add_argument("--full", action="store_true", help="do not shorten long text")
+    parser.set_defaults(handler=_show)
+
+    parser = _add(actions, "cancel", "cancel a run, whichever worker has it")
+    parser.add_argument("run_id", metavar="RUN", type=str.strip)
+    parser.add_argument("--reason", default="Cancelled from the command line")
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=float,
+        default=60,
+        help="how long to wait for a live run to end (default: 60)",
+    )
+    parser.set_defaults(handler=_cancel)
+
+    parser = _add(actions, "delete", "delete a run for good, unless a worker has it")
+    parser.add_argument("run_id", metavar="RUN", type=str.strip)
+    parser.set_defaults(handler=_delete)
+
+
+def _add(actions: Commands, name: str, summary: str) -> ArgumentParser:
+    parser = actions.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+    parser.add_argument("--db", help=f"a SQLite path or a Postgres URL (default: ${DB_VARIABLE})")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+async def _list(args: Namespace) -> int:
+    async with aclosing(named_store(args)) as store:
+        runs = await store.list(
+            status=args.status,
+            owner=args.owner,
+            agent_id=args.agent_id,
+            interrupted=args.interrupted,
+            limit=args.limit,
+            before=args.before,
+        )
+    if args.json:
+        print_json([asdict(run) | {"interrupted": run.interrupted} for run in runs])
+    elif runs:
+        header = ("RUN", "AGENT", "OWNER", "STATUS", "STEPS", "TOKENS", "COST", "UPDATED")
+        print_table(header, [_row(run) for run in runs])
+    else:
+        print_note("No runs.")
+    if len(runs) == args.limit:
+        print_note(f"For older runs, add: --before {runs[-1].run_id}")
+    return Exit.OK
+
+
+def _row(run: RunSummary) -> tuple[str, ...]:
+    return (
+        run.run_id,
+        run.agent_id,
+        run.owner or "-",
+        f"{run.status} (interrupted)" if run.interrupted else run.status,
+        str(run.step_count),
+        f"{run.usage.total_tokens:,}",
+        cost_text(run.usage.cost) if run.usage.cost else "-",
+        time_text(run.updated_at),
+    )
+
+
+async def _show(args: Namespace) -> int:
+    async with aclosing(named_store(args)) as store:
+        entries = await store.read(args.run_id)
+        summary = await store.summary(args.run_id)
+    if not (entries and summary):
+        raise not_found(args.run_id)
+    result = Replay(entries).result()
+    if args.json:
+        print_json(run_fields(result) | {"live": summary.live, "interrupted": summary.interrupted})
+        return Exit.OK
+    owner = f", for {result.owner}" if result.owner else ""
+    print_line(f"Run {result.run_id} of agent {result.agent_id}{owner}", "bold")
+    print_line()
+    print_timeline(entries, result.steps, full=args.full)
+    print_line()
+    print_status(result)
+    if summary.interrupted:
+        print_line("No worker has this run. `phaseo-async runs resume` takes it up.", "yellow")
+    return Exit.OK
+
+
+async def _cancel(args: Namespace) -> int:
+    async with aclosing(named_store(args)) as store:
+        result = await cancel_run(store, args.run_id, reason=args.reason, timeout=args.timeout)
+    cancelled = result.status == "cancelled"
+    if args.json:
+        print_json(run_fields(result))
+    elif cancelled:
+        print_line(f"Cancelled run {result.run_id}")
+    if not cancelled:
+        print_note(f"Run {result.run_id} was not cancelled: it had already {result.status}")
+    return Exit.OK if cancelled else Exit.CONFLICT
+
+
+async def _delete(args: Namespace) -> int:
+    async with aclosing(named_store(args)) as store:
+        if not await store.delete(args.run_id):
+            raise not_found(args.run_id)
+    if args.json:
+        print_json({"run_id": args.run_id, "deleted": True})
+    else:
+        print_line(f"Deleted run {args.run_id}")
+    return Exit.OK

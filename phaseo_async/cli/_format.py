@@ -1,0 +1,43 @@
+"""Figures and calls, worded for a person."""
+
+from datetime import datetime
+
+from .. import ToolCall, Usage
+from ._terminal import as_json
+
+_BRIEF_CHARS = 200
+
+
+def brief(text: str) -> str:
+    omitted = len(text) - _BRIEF_CHARS
+    return f"{text[:_BRIEF_CHARS]}... ({omitted:,} more characters)" if omitted > 30 else text
+
+
+def call_text(call: ToolCall) -> str:
+    """All of it, because this is what a person approves."""
+    return f"{call.name} {as_json(call.input)}"
+
+
+def cost_text(cost: float) -> str:
+    return f"${cost:.4f}" if cost >= 0.001 else f"${cost:.6f}"
+
+
+def usage_text(usage: Usage) -> str:
+    tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
+    return f"{tokens}, {cost_text(usage.cost)}" if usage.cost else tokens
+
+
+def duration_text(start: datetime, end: datetime) -> str:
+    seconds = max((end - start).total_seconds(), 0)
+    if seconds < 60:
+        return f"{seconds:.2f}s"
+    hours, minutes = divmod(int(seconds // 60), 60)
+    return f"{hours}h {minutes}m" if hours else f"{minutes}m {int(seconds % 60)}s"
+
+
+def time_text(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,89 @@
+"""An agent with its store and context, as the commands that execute one need it."""
+
+import getpass
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from .. import Agent, AgentConfigError, AgentRunNotFoundError, RunResult, RunStream
+from ..stores import StateAccessor, Store
+from ._load import open_agent, open_context, open_store
+
+DB_VARIABLE = "PHASEO_ASYNC_DB"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Session:
+    agent: Agent[Any, Any]
+    state: Store | StateAccessor
+    context: Any
+    person: str | None
+
+    def start(self, message: str) -> RunStream[Any]:
+        return self.agent.stream(message, state=self.state, context=self.context)
+
+    def continue_(self, run_id: str, **answers: Any) -> RunStream[Any]:
+        return self.agent.continue_stream(
+            run_id=run_id, state=self.state, context=self.context, decided_by=self.person, **answers
+        )
+
+    async def load(self, run_id: str) -> RunResult[Any]:
+        if (result := await self.state.load(run_id)) is None:
+            raise not_found(run_id)
+        return result
+
+
+def add_session_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--db",
+        help=f"a SQLite path or a Postgres URL (default: the agent's store, else ${DB_VARIABLE})",
+    )
+    parser.add_argument(
+        "--context",
+        metavar="MODULE:ATTRIBUTE",
+        help="the agent's context, or a function that returns or yields it",
+    )
+    parser.add_argument(
+        "--by", metavar="NAME", help="who decides, for the journal (default: your login name)"
+    )
+
+
+@asynccontextmanager
+async def open_session(
+    args: Namespace, *, create: bool, fallback: Store | None = None
+) -> AsyncIterator[Session]:
+    async with AsyncExitStack() as stack:
+        agent = await stack.enter_async_context(open_agent(args.agent))
+        if agent.context_type is not None and args.context is None:
+            raise AgentConfigError(
+                f"Agent {agent.id} needs a context: pass --context module:attribute"
+            )
+        state = agent.state
+        if args.db is not None or state is None:
+            named = args.db is not None or os.getenv(DB_VARIABLE)
+            state = fallback if fallback and not named else named_store(args, create=create)
+        if isinstance(state, Store):
+            await stack.enter_async_context(aclosing(state))
+        context = await stack.enter_async_context(open_context(args.context))
+        yield Session(agent=agent, state=state, context=context, person=args.by or _login_name())
+
+
+def named_store(args: Namespace, *, create: bool = False) -> Store:
+    location = os.getenv(DB_VARIABLE, "") if args.db is None else args.db
+    if not location.strip():
+        raise AgentConfigError(f"Name the database with --db, or set {DB_VARIABLE}")
+    return open_store(location, create=create)
+
+
+def not_found(run_id: str) -> AgentRunNotFoundError:
+    return AgentRunNotFoundError(f"Run {run_id} not found")
+
+
+def _login_name() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        return None

@@ -1,0 +1,146 @@
+"""A stored run, told in order with its durations, tokens and cost."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from .. import (
+    Event,
+    HistoryRepaired,
+    Message,
+    ModelCompleted,
+    ModelFailed,
+    ModelRetrying,
+    ResponseItem,
+    RunResumed,
+    Step,
+    StepStarted,
+    TerminalEvent,
+    ToolChildEvent,
+    ToolCompleted,
+    ToolFailed,
+    ToolRejected,
+    ToolStarted,
+)
+from ..stores import Replay
+from ._format import brief, duration_text, usage_text
+from ._terminal import as_json, print_line
+
+_ANSWERS = {"approval": "approved", "rejection": "rejected", "output": "answered"}
+
+
+@dataclass(frozen=True)
+class _Row:
+    at: datetime
+    kind: str
+    text: str
+    detail: str = ""
+    """What a model, a tool or a person wrote, which may be long."""
+
+
+def print_timeline(entries: Sequence[bytes], steps: Sequence[Step], *, full: bool) -> None:
+    day = None
+    for row in _rows(entries, steps):
+        at = row.at.astimezone()
+        if at.date() != day:
+            day = at.date()
+            print_line(f"{at:%Y-%m-%d %Z}", "bold")
+        text = f"{row.text} {row.detail if full else brief(row.detail)}".strip()
+        print_line(f"{at:%H:%M:%S}  {row.kind:<9} {text}".rstrip())
+
+
+def _rows(entries: Sequence[bytes], steps: Sequence[Step]) -> Iterator[_Row]:
+    replay, narrator = Replay(), _Narrator(steps)
+    for entry in entries:
+        for event in replay.add(entry):
+            if row := narrator.row(event):
+                yield row
+        yield from _from_people(json.loads(entry))
+
+
+def _from_people(entry: dict[str, Any]) -> Iterator[_Row]:
+    """Answers and messages have no events, so they are read from the journal itself."""
+    at = datetime.fromisoformat(entry["at"])
+    by = f" by {entry['decided_by']}" if entry.get("decided_by") else ""
+    for answer in entry.get("answers", ()):
+        value = as_json(answer["value"]) if "value" in answer else ""
+        yield _Row(at, _ANSWERS[answer["kind"]], answer["call_id"] + by, value)
+    if entry.get("accept"):
+        yield _Row(at, "accepted", by)
+    for message in msgspec.convert(entry.get("messages", ()), list[Message]):
+        yield _Row(at, message.role, "", message.text)
+
+
+class _Narrator:
+    """Words the events of one run. Each sub-agent has its own."""
+
+    def __init__(self, steps: Sequence[Step] = ()) -> None:
+        self._steps = steps
+        self._began: dict[str | int, datetime] = {}
+        self._ended: datetime | None = None
+        self._children: dict[str, _Narrator] = {}
+
+    def row(self, event: Event) -> _Row | None:
+        at = event.timestamp
+        match event:
+            case StepStarted():
+                self._began[event.step_index] = at
+            case ResponseItem():
+                return _item_row(at, event.item)
+            case ModelCompleted():
+                return _Row(at, "step", self._step_text(event))
+            case ModelRetrying() | ModelFailed():
+                step = f"{event.step_index + 1}, attempt {event.attempt} failed:"
+                return _Row(at, "step", step, event.error)
+            case ToolStarted():
+                self._began[event.tool_call_id] = at
+            case ToolCompleted():
+                return _Row(at, "result", self._call_text(event), as_json(event.output))
+            case ToolFailed():
+                return _Row(at, "error", self._call_text(event), event.error)
+            case ToolRejected():
+                return None  # The answer's own row says so, and by whom.
+            case ToolChildEvent():
+                row = self._children.setdefault(event.tool_call_id, _Narrator()).row(event.event)
+                return row and _Row(
+                    at, row.kind, f"[{event.tool_name}] {row.text}".strip(), row.detail
+                )
+            case HistoryRepaired():
+                calls = ", ".join(event.tool_call_ids)
+                return _Row(at, "repaired", f"answered as not run, or as outcome unknown: {calls}")
+            case RunResumed():
+                ended, self._ended = self._ended, None
+                why = f"after {duration_text(ended, at)}" if ended else "from a turn with no ending"
+                return _Row(at, "resumed", why)
+            case _ if isinstance(event, TerminalEvent):
+                self._ended = at
+                why = getattr(event, "error", "") or getattr(event, "stop_reason", "")
+                return _Row(at, "status", event.status, f"({why})" if why else "")
+        return None
+
+    def _step_text(self, event: ModelCompleted) -> str:
+        index = event.step_index
+        facts = [event.model, duration_text(self._began[index], event.timestamp)]
+        if self._steps:
+            facts.append(usage_text(self._steps[index].usage))
+        return f"{index + 1}: {', '.join(filter(None, facts))}"
+
+    def _call_text(self, event: ToolCompleted | ToolFailed) -> str:
+        began = self._began.pop(event.tool_call_id, None)
+        took = f" ({duration_text(began, event.timestamp)})" if began else ""
+        return f"{event.tool_call_id} {event.tool_name}{took}"
+
+
+def _item_row(at: datetime, item: dict[str, Any]) -> _Row | None:
+    match item:
+        case {"type": "reasoning", "text": str(text)}:
+            return _Row(at, "reasoning", "", text)
+        case {"type": "message", "content": str(text)}:
+            return _Row(at, "assistant", "", text)
+        case {"type": "tool_call", "tool_call_id": call_id, "name": name}:
+            return _Row(at, "call", f"{call_id} {name}", as_json(item.get("input")))
+    return None

@@ -1,0 +1,80 @@
+"""A user's module. Its model makes the calls that a message spells out: `pay 5; pay 7`."""
+
+from pathlib import Path
+
+import anyio
+
+from phaseo_async import Agent, Tool, ToolContext, tool
+from phaseo_async.stores import SQLiteStore
+from phaseo_async.testing import Call, FakeGateway, Finish, HttpError, Stall, Think
+
+HOSTILE = "\x1b[2J\x1b]0;title\x07\rover\x08\x9b1m\u202e\nStatus: forged"
+
+
+@tool(require_approval=True)
+async def pay(ctx: ToolContext, value: int):
+    print("paying")
+    with open("ledger", "a") as ledger:  # noqa: ASYNC230
+        print(f"{value}{ctx.context or ''}", file=ledger)
+    return "paid"
+
+
+@tool(require_approval=True)
+async def slow(value: str):
+    while not await anyio.Path("release").exists():  # noqa: ASYNC110
+        await anyio.sleep(0.02)
+    return "finished"
+
+
+@tool(require_approval=True, on_error="return-to-model")
+async def hostile(ctx: ToolContext, value: str):
+    await ctx.progress(HOSTILE)
+    raise ValueError(HOSTILE)
+
+
+ask = Tool("ask", "", {"type": "object"})
+
+
+def answer(request):
+    last = request.messages[-1]
+    if last.role == "tool":
+        return f"Results: {' '.join(request.tool_results.values())}"
+    name, _, _ = last.text.partition(" ")
+    if name == "hostile":
+        return [Think(HOSTILE), HOSTILE, Call("hostile", {"value": HOSTILE}, id="c\x1b[1m")]
+    if name in ("pay", "slow", "ask", "helper"):
+        asked = [part.split() for part in last.text.split(";")]
+        key = "input" if name == "helper" else "value"
+        calls = [Call(name, {key: " ".join(words)}) for name, *words in asked]
+        return [*calls, Finish(cost=0.0125)]
+    special = {"stall": ["Thinking hard", Stall()], "break": HttpError(400, message=HOSTILE)}
+    return special.get(name, f"Heard {last.text} after {len(request.messages) - 1} messages")
+
+
+def make(id="shop", **options):
+    client = FakeGateway(answer, repeat=True)
+    return Agent(id, client=client, **{"tools": [pay, slow, hostile, ask], **options})
+
+
+agent = make()
+other = make("other")
+one_at_a_time = make(tool_concurrency=1)
+with_store = make(state=SQLiteStore("own.db"))
+with_context = make(context_type=str)
+reviewed = make(human_review=lambda info: "Check the tone")
+parent = make(tools=[make("child").as_tool(name="helper", description="Helps.")])
+currency = "EUR"
+
+
+async def opened_currency():
+    yield "GBP"
+    await anyio.Path("closed").touch()
+
+
+async def opened_agent():
+    async with anyio.create_task_group():
+        yield make()
+
+
+def broken():
+    return Path("absent").read_text()
