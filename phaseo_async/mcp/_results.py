@@ -1,0 +1,31 @@
+"""A server's result, as the value of a tool."""
+
+from typing import Any
+
+from mcp import types
+
+from .. import AgentToolError
+
+
+def tool_output(result: types.CallToolResult) -> Any:
+    """The structured content if there is any, else the text. A reported failure is raised."""
+    text = "\n".join(map(_as_text, result.content))
+    structured = result.structured_content
+    if result.is_error:
+        raise AgentToolError(text or str(structured or "The tool failed, and gave no reason"))
+    # Python servers wrap even a plain string, which would cost the model its line breaks.
+    return text if structured is None or structured == {"result": text} else structured
+
+
+def _as_text(block: types.ContentBlock) -> str:
+    match block:
+        case types.TextContent(text=text):
+            return text
+        case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
+            return text
+        case types.EmbeddedResource(resource=resource):
+            return f"[binary resource {resource.uri}, not shown]"
+        case types.ResourceLink():
+            return f"[resource {block.name}: {block.uri}]"
+        case _:
+            return f"[{block.mime_type} {block.type}, not shown]"
