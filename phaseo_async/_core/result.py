@@ -13,6 +13,7 @@ from typing_extensions import TypeForm, TypeVar
 from . import journal
 from .errors import AgentStateError, AgentStoreError
 from .messages import Message
+from .migration import migrated_journal
 from .plain import encode_json
 from .records import Item, Pause, RunStatus, Step
 from .schema import TypeSchema
@@ -119,6 +120,17 @@ class RunResult(Generic[Output_co]):
             return snapshot(state)
         schema = TypeSchema(output_type, "agent_output")
         return snapshot(state, schema.from_plain(state.ending.output))
+
+    @staticmethod
+    def from_phaseo_agent(
+        data: str | bytes | Mapping[str, Any], *, owner: str | None = None
+    ) -> RunResult[Any]:
+        """Read a result of phaseo-agent-sdk 0.3.0: its `dataclasses.asdict`, or that as JSON.
+
+        The run can be continued, and no call that may already have run will run again. Raises
+        `AgentStoreError` if the data is not such a result.
+        """
+        return snapshot(RunState.of(migrated_journal(data, owner)))
 
 
 def snapshot(state: RunState, output: Any = _AS_STORED) -> RunResult[Any]:
