@@ -16,6 +16,7 @@ AgentError
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from .plain import clean_text, to_plain
@@ -65,7 +66,19 @@ class AgentError(Exception):
             if value is not None and name not in ("result", "run_id", "usage") and name[0] != "_"
         }
         details = {"message": str(self), "code": self.code, "retryable": self.retryable, **fields}
-        return dict(to_plain(details))
+        kind = next(kind for kind, cls in _KINDS.items() if isinstance(self, cls))
+        return dict(to_plain({**details, "kind": kind}))
+
+    @staticmethod
+    def from_details(details: Mapping[str, Any]) -> AgentError:
+        """The error that `to_details` described, as in another process. It has no `__cause__`."""
+        cls = _KINDS.get(str(details.get("kind")), AgentError)
+        error = _rebuild(cls, (str(details.get("message", "")),))
+        code = details.get("code")
+        vars(error).update({"code": code, "recovery": recovery_for([code]), **details})
+        for derived in ("message", "retryable", "kind"):
+            vars(error).pop(derived, None)
+        return error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (type(self), self.args), vars(self)
@@ -202,6 +215,23 @@ class AgentStoreError(AgentError):
     """The store failed, is damaged or is of a newer format."""
 
     _default_code = "store_failed"
+
+
+# Stored with a failed run, so spelled out. A class comes before its base.
+_KINDS: dict[str, type[AgentError]] = {
+    "config": AgentConfigError,
+    "stream": AgentStreamError,
+    "gateway": AgentGatewayError,
+    "schema": AgentSchemaValidationError,
+    "tool": AgentToolError,
+    "timeout": AgentTimeoutError,
+    "max_steps": AgentMaxStepsError,
+    "run_not_found": AgentRunNotFoundError,
+    "conflict": AgentConflictError,
+    "state": AgentStateError,
+    "store": AgentStoreError,
+    "other": AgentError,
+}
 
 
 def describe(error: BaseException) -> str:

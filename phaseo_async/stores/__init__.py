@@ -3,6 +3,7 @@
 from ._follow import Follower, follow
 from ._relay import relay
 from .cancel import cancel_run
+from .fail import fail_run
 from .memory import MemoryStore
 from .postgres import PostgresStore
 from .protocol import RunSummary, StateAccessor, Store
@@ -19,6 +20,7 @@ __all__ = [
     "StateAccessor",
     "Store",
     "cancel_run",
+    "fail_run",
     "follow",
     "relay",
 ]
