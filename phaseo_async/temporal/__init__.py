@@ -1,0 +1,16 @@
+"""Run agents on a fleet of Temporal workers. It needs the `temporal` extra."""
+
+from .. import AgentConfigError
+
+try:
+    import temporalio  # noqa: F401
+except ImportError as error:
+    raise AgentConfigError(
+        "phaseo_async.temporal needs temporalio: pip install 'phaseo-async[temporal]'"
+    ) from error
+
+from ._remote import RemoteAgent
+from ._stream import RemoteStream
+from ._worker import AgentWorker
+
+__all__ = ["AgentWorker", "RemoteAgent", "RemoteStream"]

@@ -1,0 +1,153 @@
+"""Calling an agent that runs on workers."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Generic, TypedDict, Unpack
+
+from temporalio.client import Client
+
+from .. import Agent, AgentConfigError, Approval, Event, Message, Rejection, RunResult
+from ..stores import Store, cancel_run
+from ._checks import DEFAULT_FLEET, check_client, check_positive, fleet_name, shared_store
+from ._dispatch import Dispatcher
+from ._queue import Queue
+from ._stream import Output_co, RemoteStream
+
+_BROWSER_PATIENCE = 300
+
+
+class _Answers(TypedDict, total=False):
+    approvals: Iterable[str | Approval] | None
+    rejections: Iterable[str | Rejection] | None
+    tool_outputs: Mapping[str, Any] | None
+    accept: bool
+    human_input: Any
+    decided_by: str | None
+
+
+class RemoteAgent(Generic[Output_co]):
+    """An agent's entry points, with the work done by a fleet's workers.
+
+    Events, results and errors are those of a local call. Options and the context are the
+    workers' own, so this process needs no model key.
+
+    Args:
+        client: Its address, namespace, TLS and credentials are used as they are.
+        agent: The definition that the workers run. It checks answers and types the output here.
+        fleet: The name that the workers were given.
+        state: A store to use in place of the agent's own.
+        timeout: Seconds to wait for Temporal to answer, and for a first worker to appear.
+        require_worker: If false, turns wait in the queue however long no worker runs the agent.
+
+    Raises:
+        AgentConfigError: The store cannot be shared between machines.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        agent: Agent[Any, Output_co],
+        *,
+        fleet: str = DEFAULT_FLEET,
+        state: Store | None = None,
+        timeout: float = 10,
+        require_worker: bool = True,
+    ) -> None:
+        check_client(client)
+        check_positive("timeout", timeout, float)
+        store = shared_store(agent, state)
+        queue = Queue(client, fleet_name(fleet), agent.id, lease=store.lease, timeout=timeout)
+        self._agent = agent
+        self._dispatcher = Dispatcher(agent, store, queue, require_worker=require_worker)
+
+    def __repr__(self) -> str:
+        return f"RemoteAgent({self._agent.id!r})"
+
+    @property
+    def runner(self) -> "_Runner":
+        """For `AgentService(agent, runner=...)`, which then hands its runs to the fleet."""
+        return _Runner(self, max(_BROWSER_PATIENCE, 3 * self._dispatcher.store.lease))
+
+    async def run(
+        self,
+        input: Any = None,
+        *,
+        messages: Iterable[Message | Mapping[str, Any]] | None = None,
+        run_id: str | None = None,
+        owner: str | None = None,
+    ) -> RunResult[Output_co]:
+        """Start a run, and return it once it completes, pauses, stops or is cancelled."""
+        return await self.stream(input, messages=messages, run_id=run_id, owner=owner).result()
+
+    def stream(
+        self,
+        input: Any = None,
+        *,
+        messages: Iterable[Message | Mapping[str, Any]] | None = None,
+        run_id: str | None = None,
+        owner: str | None = None,
+    ) -> RemoteStream[Output_co]:
+        """A new run. If `run_id` exists, that is an `AgentConflictError` and nothing starts."""
+        run_id = str(uuid.uuid4()) if run_id is None else run_id
+        call = partial(self._agent.stream, input, messages=messages, run_id=run_id, owner=owner)
+        return RemoteStream(
+            self._dispatcher, run_id, partial(self._dispatcher.open_turn, run_id, call)
+        )
+
+    async def continue_run(
+        self,
+        run: RunResult[Any] | None = None,
+        *,
+        run_id: str | None = None,
+        **answers: Unpack[_Answers],
+    ) -> RunResult[Output_co]:
+        """Take a run's next turn, and return it. The arguments are those of `continue_stream`."""
+        return await self.continue_stream(run, run_id=run_id, **answers).result()
+
+    def continue_stream(
+        self,
+        run: RunResult[Any] | None = None,
+        *,
+        run_id: str | None = None,
+        **answers: Unpack[_Answers],
+    ) -> RemoteStream[Output_co]:
+        """A run's next turn: an answer to its pause, or a message, as on `Agent`."""
+        if unknown := answers.keys() - _Answers.__optional_keys__:
+            raise AgentConfigError(
+                f"A call on a fleet takes no {min(unknown)}=. Workers use their agent's options "
+                "and build the context."
+            )
+        run_id = getattr(run, "run_id", "") if run_id is None else run_id
+        call = partial(self._agent.continue_stream, run, run_id=run_id, **answers)
+        has_message = answers.get("human_input") is not None
+        open_turn = partial(self._dispatcher.open_turn, run_id, call, has_message=has_message)
+        return RemoteStream(self._dispatcher, run_id, open_turn)
+
+    def follow(self, run_id: str) -> RemoteStream[Output_co]:
+        """A run's latest turn, whichever process started it: what is saved, and then live."""
+        return RemoteStream(self._dispatcher, run_id, partial(self._dispatcher.find_turn, run_id))
+
+    async def cancel(self, run_id: str, *, timeout: float = 60) -> RunResult[Any]:
+        """Cancel a queued, live or paused run, and return it once it has ended."""
+        await self._dispatcher.check_ours(run_id)
+        return await cancel_run(self._dispatcher.store, run_id, timeout=timeout)
+
+
+class _Runner:
+    """The web service's `Runner`. A context cannot travel, so the service's own is not used."""
+
+    def __init__(self, remote: RemoteAgent[Any], patience: float) -> None:
+        self._remote = remote
+        self.patience = patience
+
+    async def start(self, input: Any, *, run_id: str, owner: str, context: Any) -> Event:
+        return await self._remote.stream(input, run_id=run_id, owner=owner)._first_event()
+
+    async def continue_run(
+        self, run_id: str, *, context: Any, **answers: Unpack[_Answers]
+    ) -> Event:
+        return await self._remote.continue_stream(run_id=run_id, **answers)._first_event()
+
+    async def cancel(self, run_id: str) -> RunResult[Any]:
+        return await self._remote.cancel(run_id)

@@ -1,0 +1,116 @@
+"""The workflow, which only schedules, and all that travels through Temporal.
+
+Histories outlive releases. The names and fields here are a stored format, and the order in which
+the workflow starts activities and timers may change only behind `workflow.patched`.
+tests/temporal/histories holds recordings that must always replay.
+
+Nothing here may use anyio, or carry anything that a user, a model or a tool wrote.
+"""
+
+import asyncio
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, is_cancelled_exception
+
+WORKFLOW = "phaseo.run"
+WAKE = "wake"
+ADVANCE = "phaseo.advance"
+CANCEL = "phaseo.cancel"
+
+# Workers cache no workflow, so each step replays the history. This keeps that cheap.
+HISTORY_LIMIT = 100
+# Temporal demands a limit. Heartbeats notice a dead worker, and the agent's `timeout` a slow turn.
+_NO_LIMIT = timedelta(days=365)
+# For a dead worker or a failing store. A turn that saved its failure is over, and is no retry.
+_RETRY = RetryPolicy(
+    initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=10)
+)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    run_id: str
+    lease: float
+    position: int = 0
+    """A client is about to make the journal this long."""
+    expired: int | None = None
+    """The pause that ends at this position has run out of time."""
+    unattended: bool = False
+    """A pause has run out of time, and no client has called since."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    position: int
+    unfinished: bool = False
+    """The turn needs another worker."""
+    expires_in: float | None = None
+
+
+# The sandbox would import the whole package again for every workflow task.
+@workflow.defn(name=WORKFLOW, sandboxed=False)
+class RunWorkflow:
+    """Open while a run needs a worker or a timer. The next turn opens it again."""
+
+    def __init__(self) -> None:
+        self._woken_for: int | None = None
+
+    @workflow.signal(name=WAKE)
+    def wake(self, position: int) -> None:
+        self._woken_for = max(position, self._woken_for or 0)
+
+    @workflow.run
+    async def run(self, assignment: Assignment) -> None:
+        try:
+            await self._schedule(assignment)
+        except (asyncio.CancelledError, ActivityError) as error:
+            if is_cancelled_exception(error):
+                await workflow.execute_activity(
+                    CANCEL,
+                    assignment,
+                    start_to_close_timeout=timedelta(minutes=2),
+                    retry_policy=_RETRY,
+                )
+            raise
+
+    async def _schedule(self, first: Assignment) -> None:
+        work: Assignment | None = first
+        while work is not None:
+            if self._woken_for is not None:
+                work = Assignment(first.run_id, first.lease, position=self._woken_for)
+                self._woken_for = None
+            if workflow.info().get_current_history_length() > HISTORY_LIMIT:
+                workflow.continue_as_new(work)
+            try:
+                work = await self._next(work, await self._advance(work))
+            except ActivityError as error:
+                if self._woken_for is None or is_cancelled_exception(error):
+                    raise
+
+    async def _advance(self, work: Assignment) -> Progress:
+        progress: Progress = await workflow.execute_activity(
+            ADVANCE,
+            work,
+            result_type=Progress,
+            start_to_close_timeout=_NO_LIMIT,
+            heartbeat_timeout=timedelta(seconds=work.lease),
+            retry_policy=_RETRY,
+        )
+        return progress
+
+    async def _next(self, done: Assignment, progress: Progress) -> Assignment | None:
+        if progress.unfinished or self._woken_for is not None:
+            return done
+        # With nobody there, a model that asks again would be refused and paid for without end.
+        if progress.expires_in is None or done.unattended:
+            return None
+        try:
+            await workflow.wait_condition(
+                lambda: self._woken_for is not None, timeout=max(progress.expires_in, 0.001)
+            )
+        except TimeoutError:
+            return replace(done, expired=progress.position, unattended=True)
+        return done

@@ -1,0 +1,249 @@
+"""What the workflow adds: timers, hand-overs, and surviving its clients and its servers."""
+
+import json
+
+import anyio
+import pytest
+from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
+
+from phaseo_async import Agent, AgentConflictError, AgentStateError, AgentStoreError, tool
+from phaseo_async.stores import PostgresStore
+from phaseo_async.testing import Call, FakeGateway, Stall
+from tests.temporal.support import LEASE, eventually, last_text, pending_ids, reaches
+
+pytestmark = pytest.mark.anyio
+
+
+@tool(require_approval=True)
+async def pay() -> str:
+    return "paid"
+
+
+class Meddled(PostgresStore):
+    """Awaits `before_append` between a client's word to Temporal and its write."""
+
+    async def append(self, *arguments, **keywords):
+        await self.before_append()
+        return await super().append(*arguments, **keywords)
+
+
+async def has_timer(workflow):
+    events = (await workflow.fetch_history()).events
+    return events[-1].HasField("timer_started_event_attributes")
+
+
+async def test_a_paused_run_holds_no_worker(fleet):
+    agent = Agent("a", client=FakeGateway(Call("pay"), repeat=True), tools=[pay], pause_ttl=3600)
+    async with fleet.serving(agent, max_runs=1) as remote:
+        runs = [await remote.run("Go") for _ in range(3)]
+        workflow = fleet.workflow(runs[0])
+        await eventually(lambda: has_timer(workflow))
+    assert not (await workflow.describe()).raw_description.pending_activities
+
+
+async def test_an_expired_pause_is_rejected_and_the_model_goes_on(fleet):
+    model = FakeGateway(Call("pay"), "Nobody approved")
+    async with fleet.serving(Agent("a", client=model, tools=[pay], pause_ttl=0.5)) as remote:
+        paused = await remote.run("Go")
+        run = await reaches(fleet.store, paused.run_id, "completed")
+        with pytest.raises(AgentConflictError, match="already answered"):
+            await remote.continue_run(run_id=run.run_id, approvals=pending_ids(paused))
+    [result] = run.steps[0].tool_results
+    assert (result.outcome, result.decided_by) == ("rejected", "pause_ttl")
+    assert run.steps[1].created_at > paused.pause.expires_at
+    assert "Nobody answered in time" in model.requests[1].tool_results["call_1"]
+
+
+async def test_a_model_that_asks_again_is_not_paid_for_without_end(fleet):
+    model = FakeGateway(Call("pay"), repeat=True)
+    async with fleet.serving(Agent("a", client=model, tools=[pay], pause_ttl=0.001)) as remote:
+        await fleet.workflow(await remote.run("Go", run_id="r")).result()
+        assert len(model.requests) == 2
+        with pytest.raises(AgentStateError, match="expired"):
+            await remote.continue_run(run_id="r", approvals=["call_2"])
+
+
+async def test_a_review_has_no_timer(fleet):
+    agent = Agent("a", client=FakeGateway("Draft"), human_review=lambda _: "Check", pause_ttl=0.001)
+    async with fleet.serving(agent) as remote:
+        await fleet.workflow(await remote.run("Go", run_id="r")).result()
+    assert (await fleet.store.summary("r")).status == "waiting_for_human"
+
+
+async def test_a_timer_leaves_a_cancelled_run_alone(fleet):
+    model = FakeGateway(Call("pay"), "Never")
+    async with fleet.serving(Agent("a", client=model, tools=[pay], pause_ttl=5)) as remote:
+        await remote.run("Go", run_id="r")
+        await eventually(lambda: has_timer(fleet.client.get_workflow_handle(f"{fleet.name}/a/r")))
+        await fleet.workflow(await remote.cancel("r")).result()
+    assert ((await fleet.store.summary("r")).status, len(model.requests)) == ("cancelled", 1)
+
+
+async def test_a_long_conversation_continues_as_new(fleet):
+    model = FakeGateway(*[Call("pay")] * 20, "Done")
+    async with fleet.serving(Agent("a", client=model, tools=[pay], pause_ttl=3600)) as remote:
+        run = await remote.run("Go")
+        first = await fleet.workflow(run).describe()
+        while run.pause:
+            run = await remote.continue_run(run, approvals=pending_ids(run))
+        await fleet.workflow(run).result()
+    first = await fleet.client.get_workflow_handle(first.id, run_id=first.run_id).describe()
+    assert first.status == WorkflowExecutionStatus.CONTINUED_AS_NEW
+    assert first.history_length < 130
+    assert [step.tool_results[0].result for step in run.steps[:-1]] == ["paid"] * 20
+
+
+async def test_draining_finishes_tools_and_moves_runs_without_waiting_for_a_lease(
+    fleet, postgres_dsn
+):
+    entered, finish, ran = anyio.Event(), anyio.Event(), []
+
+    @tool(parallel_safe=False)
+    async def step(name: str) -> str:
+        entered.set()
+        await finish.wait()
+        ran.append(name)
+        return name
+
+    calls = [Call("step", {"name": "one"}), Call("step", {"name": "two"})]
+    model = FakeGateway(calls, ["Cut off", Stall()], "Done")
+    agent = Agent("a", client=model, tools=[step])
+    async with PostgresStore(postgres_dsn, lease=3600) as store:
+        remote = fleet.remote(agent, state=store)
+        async with fleet.worker(agent, state=store) as worker:
+            stream = await remote.stream("Go").start()
+            await entered.wait()
+            worker.drain()
+            await anyio.sleep(0.5)
+            finish.set()
+        assert ran[0] == "one"
+        async with fleet.worker(agent, state=store):
+            await model.wait_for_requests(2)
+        assert (await store.summary(stream.run_id)).status == "suspended"
+        async with fleet.worker(agent, state=store):
+            events = [event async for event in stream]
+    assert (ran, last_text(events)) == (["one", "two"], "Done")
+    assert [e.type for e in events if e.type.startswith("run.")] == ["run.started", "run.completed"]
+
+
+async def test_cancelling_a_workers_task_drains_it(fleet):
+    agent = Agent("a", client=(model := FakeGateway(Stall())))
+    with anyio.CancelScope() as scope:
+        async with fleet.serving(agent) as remote:
+            await remote.stream("Go", run_id="r").start()
+            await model.wait_for_requests()
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert (await fleet.store.summary("r")).status == "suspended"
+
+
+async def test_a_client_that_dies_before_its_write_changes_nothing(fleet, postgres_dsn):
+    agent = Agent("a", client=FakeGateway(Call("pay"), "Paid"), tools=[pay])
+    async with fleet.serving(agent) as remote, Meddled(postgres_dsn, lease=LEASE) as store:
+        await fleet.workflow(run := await remote.run("Go")).result()
+        journal = await store.read(run.run_id)
+        with anyio.CancelScope() as life:
+
+            async def die():
+                life.cancel()
+                await anyio.sleep_forever()
+
+            store.before_append = die
+            await fleet.remote(agent, state=store).continue_run(run, approvals=pending_ids(run))
+        await fleet.workflow(run).result()
+        assert await store.read(run.run_id) == journal
+        assert (await remote.continue_run(run, approvals=pending_ids(run))).output == "Paid"
+
+
+async def test_a_client_that_writes_after_the_worker_gave_up_is_still_served(fleet, postgres_dsn):
+    async def freeze():
+        with pytest.raises(WorkflowFailureError):
+            await fleet.client.get_workflow_handle(f"{fleet.name}/a/r").result()
+
+    agent = Agent("a", client=FakeGateway("Done"))
+    async with fleet.worker(agent), Meddled(postgres_dsn, lease=LEASE) as store:
+        store.before_append = freeze
+        await fleet.remote(agent, state=store).stream("Go", run_id="r").start()
+        await reaches(store, "r", "completed")
+
+
+async def test_a_reader_queues_a_run_again_if_its_workflow_is_gone(fleet):
+    agent = Agent("a", client=FakeGateway("Done"))
+    stream = await fleet.remote(agent, require_worker=False).stream("Go", run_id="r").start()
+    await fleet.workflow(await fleet.store.summary("r")).terminate()
+    async with fleet.worker(agent):
+        assert (await stream.result()).output == "Done"
+
+
+async def test_a_live_turn_outlasts_an_outage_of_temporal(fleet, temporal_server):
+    entered, finish, entries = anyio.Event(), anyio.Event(), []
+
+    @tool
+    async def work() -> str:
+        entries.append(1)
+        entered.set()
+        await finish.wait()
+        return "worked"
+
+    async def is_retried():
+        [activity] = (await workflow.describe()).raw_description.pending_activities
+        return activity.attempt > 1
+
+    agent = Agent("a", client=FakeGateway(Call("work"), "Done"), tools=[work])
+    async with fleet.serving(agent) as remote:
+        stream = await remote.stream("Go", run_id="r").start()
+        workflow = fleet.workflow(await fleet.store.summary("r"))
+        await entered.wait()
+        temporal_server.stop()
+        await anyio.sleep(LEASE + 1)
+        await anyio.to_thread.run_sync(temporal_server.start)
+        await eventually(is_retried)
+        finish.set()
+        run = await stream.result()
+        await workflow.result()
+    assert (run.output, run.steps[0].tool_results[0].result, entries) == ("Done", "worked", [1])
+
+
+async def test_a_turn_outlasts_an_outage_of_postgres(fleet, postgres):
+    entered, finish, entries = anyio.Event(), anyio.Event(), []
+
+    @tool
+    async def work() -> None:
+        entries.append(1)
+        entered.set()
+        await finish.wait()
+
+    async def last_failure():
+        [activity] = (await workflow.describe()).raw_description.pending_activities
+        return activity.last_failure.application_failure_info.type
+
+    agent = Agent("a", client=FakeGateway(Call("work"), "Done"), tools=[work])
+    async with fleet.serving(agent) as remote:
+        await remote.stream("Go", run_id="r").start()
+        workflow = fleet.workflow(await fleet.store.summary("r"))
+        await entered.wait()
+        await anyio.to_thread.run_sync(postgres.stop, "immediate")
+        finish.set()
+        assert await eventually(last_failure) == "store_failed"
+        await anyio.to_thread.run_sync(postgres.start)
+        await workflow.result()
+    run = await fleet.store.load("r")
+    assert (run.output, run.steps[0].tool_results[0].outcome, entries) == ("Done", "unknown", [1])
+
+
+async def test_a_damaged_journal_is_not_retried_or_quoted(fleet):
+    agent = Agent("a", client=FakeGateway("Never"))
+    await fleet.remote(agent, require_worker=False).stream("Go", run_id="r").start()
+    summary = await fleet.store.summary("r")
+    entry = json.dumps({"type": "secret"}).encode()
+    await fleet.store.append(
+        "r", [entry], expected=summary.position, holder="test", summary=summary, release=True
+    )
+    async with fleet.serving(agent) as remote:
+        with pytest.raises(WorkflowFailureError):
+            await fleet.workflow(summary).result()
+        with pytest.raises(AgentStoreError, match="secret"):
+            await remote.follow("r").result()
+    history = (await fleet.workflow(summary).fetch_history()).to_json()
+    assert "store_corrupt" in history
+    assert "secret" not in history
