@@ -1,0 +1,130 @@
+"""`worker`: run agents for a Temporal fleet."""
+
+import signal
+from argparse import Namespace
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from ... import AgentConfigError, AgentError
+from .._exit import Exit
+from .._load import AGENT_HELP, load_agent, load_object, open_context, open_store
+from .._terminal import print_note
+from . import Commands
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+    from ...temporal import AgentWorker
+
+_CONNECT_TIMEOUT = 15
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "worker",
+        help="run agents for a Temporal fleet",
+        description="Run agents for a Temporal fleet. SIGTERM or Ctrl-C lets running tools finish "
+        "and hands the runs to other workers; a second one stops at once. Temporal's own "
+        "TEMPORAL_* variables and configuration file set the address, TLS and credentials.",
+    )
+    parser.add_argument("agents", nargs="+", metavar="AGENT", help=AGENT_HELP)
+    parser.add_argument("--db", metavar="URL", help="a Postgres URL, in place of the agents' store")
+    context = parser.add_mutually_exclusive_group()
+    context.add_argument(
+        "--context", metavar="MODULE:ATTR", help="one context for all runs, or what makes it"
+    )
+    context.add_argument(
+        "--run-context", metavar="MODULE:ATTR", help="a function from a saved run to its context"
+    )
+    parser.add_argument("--fleet", default="phaseo", metavar="NAME", help="default: %(default)s")
+    parser.add_argument(
+        "--max-runs", type=int, default=100, metavar="N", help="for each agent; default: 100"
+    )
+    parser.add_argument(
+        "--max-attempts", type=int, default=10, metavar="N", help="for each turn; default: 10"
+    )
+    parser.add_argument("--address", metavar="HOST:PORT", help="default: localhost:7233")
+    parser.add_argument("--namespace", metavar="NAME", help="default: default")
+    parser.add_argument(
+        "--client", metavar="MODULE:ATTR", help="a function that connects your own Temporal client"
+    )
+    parser.set_defaults(handler=_run)
+
+
+async def _run(args: Namespace) -> int:
+    from ...temporal import AgentWorker
+
+    if args.client and (args.address or args.namespace):
+        raise AgentConfigError("--client has its own address and namespace")
+    agents = [load_agent(spec) for spec in args.agents]
+    async with AsyncExitStack() as stack:
+        for agent in agents:
+            await stack.enter_async_context(agent)
+        context = await _context_function(args, stack)
+        client = await stack.enter_async_context(open_context(args.client)) or await _connect(args)
+        worker = AgentWorker(
+            client,
+            agents,
+            context=context,
+            fleet=args.fleet,
+            state=None if args.db is None else open_store(args.db, create=True),
+            max_runs=args.max_runs,
+            max_attempts=args.max_attempts,
+        )
+        print_note(f"Serving {', '.join(agent.id for agent in agents)} in the fleet {args.fleet}")
+        await _run_until_signalled(worker)
+    return Exit.OK
+
+
+async def _context_function(args: Namespace, stack: AsyncExitStack) -> Any:
+    if args.context is not None:
+        shared = await stack.enter_async_context(open_context(args.context))
+        return lambda run: shared
+    return None if args.run_context is None else load_object(args.run_context)
+
+
+async def _connect(args: Namespace) -> "Client":
+    from temporalio.client import Client
+    from temporalio.envconfig import ClientConfig
+
+    try:
+        config = ClientConfig.load_client_connect_config()
+    except (RuntimeError, OSError) as error:
+        raise AgentConfigError(f"Cannot read Temporal's configuration: {error}") from error
+    address = (args.address or config.get("target_host") or "localhost:7233").strip().rstrip("/")
+    config["target_host"] = address
+    if args.namespace:
+        config["namespace"] = args.namespace.strip()
+    try:
+        with anyio.fail_after(_CONNECT_TIMEOUT):
+            return await Client.connect(**config)
+    except ValueError as error:
+        raise AgentConfigError(f"Cannot use Temporal at {address}: {error}") from error
+    except (RuntimeError, TimeoutError) as error:
+        message = f"Cannot reach Temporal at {address}: {str(error) or 'no answer'}"
+        raise AgentError(message, code="temporal_unavailable") from error
+
+
+async def _run_until_signalled(worker: "AgentWorker") -> None:
+    async def drain_on_signal() -> None:
+        with anyio.open_signal_receiver(*_STOP_SIGNALS) as signals:
+            await anext(signals)
+        for number in _STOP_SIGNALS:
+            # Dying is safe. KeyboardInterrupt is not: it would save every live run as cancelled.
+            signal.signal(number, signal.SIG_DFL)
+        print_note("Draining: running tools finish first. Signal again to stop at once.")
+        worker.drain()
+
+    failure = None
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(drain_on_signal)
+        try:
+            await worker.run()
+        except AgentError as error:
+            failure = error  # Raised outside the task group, it stays bare.
+        tasks.cancel_scope.cancel()
+    if failure is not None:
+        raise failure
