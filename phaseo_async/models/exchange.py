@@ -60,7 +60,8 @@ class Exchange:
         except _FAILURES as error:
             raise self._unreachable(url, error) from None
         self._response = response
-        encoded = "content-encoding" in response.headers
+        # We ask for none. Stronger or stacked ones could fill memory from a single read.
+        encoded = response.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
         stream: Any = response.aiter_bytes() if encoded else response.stream
         self._chunks = aiter(stream)
         return response

@@ -1,5 +1,6 @@
 """Each kind of envelope that a refusal comes in."""
 
+import gzip
 import json
 import pickle
 import time
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from phaseo_async.models import error_from_response
 
-from .support import Wired, read_bytes, refusal, sse
+from .support import Wired, read_bytes, refusal, says, sse
 
 KEY = "sk-secret/123456"
 
@@ -109,3 +110,8 @@ JSON = st.recursive(
 def test_any_body_gives_an_error_that_can_be_saved(body):
     details = error_from_response(500, {}, json.dumps(body).encode()).to_details()
     assert json.loads(json.dumps(details, ensure_ascii=False, allow_nan=False).encode()) == details
+
+
+def test_a_body_that_is_compressed_twice_is_not_unpacked():
+    body = gzip.compress(gzip.compress(says("responses", "Hi")))
+    assert refused(200, body, {"content-encoding": "gzip, gzip"}).code == "invalid_response"

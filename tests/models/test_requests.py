@@ -14,7 +14,7 @@ from typing_extensions import get_type_hints, is_typeddict
 from phaseo_async import Message, ToolCall
 from phaseo_async.models import ToolSpec
 
-from .support import APIS, HELLO, Wired, ask, refusal
+from .support import APIS, HELLO, Wired, ask, chunk, refusal, sse
 
 OFFICIAL = {
     "responses": ResponseCreateParamsStreaming,
@@ -261,3 +261,21 @@ def test_a_refusal_that_no_change_mends_is_raised(complaint, requests):
     wired = Wired(*(refusal(400, {"error": complaint}) for _ in range(3)))
     assert wired.read().error.status == 400
     assert len(wired.requests) == requests
+
+
+def test_reasoning_that_a_server_sends_but_will_not_take_back_is_left_out():
+    complaint = {"error": {"message": "property 'reasoning_content' is unsupported"}}
+    first = sse(chunk("stop", reasoning_content="Hm", content="Hi"))
+    wired = Wired(first, refusal(400, complaint), api="chat")
+    assert wired.read(ask(HELLO, wired.read().message, HELLO)).message.text == "Hi"
+    assert [b"Hm" in request.content for request in wired.requests] == [False, True, False]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_the_cache_never_changes_what_is_sent(api):
+    wired, cache = Wired(api=api), {}
+    steps = [HISTORY[:2], HISTORY[:5], HISTORY, [HELLO, *HISTORY[2:]], HISTORY[5:], HISTORY]
+    for number, history in enumerate(steps):
+        tools = TOOLS[number % 3 :]
+        wired.read(ask(*history, tools=tools, cache=cache))
+        assert wired.body == body_of(api, ask(*history, tools=tools))

@@ -18,7 +18,7 @@ def sent(**options):
 
 
 def test_the_gateway_needs_a_key():
-    with pytest.raises(AgentConfigError, match="^PHASEO_API_KEY is required"):
+    with pytest.raises(AgentConfigError, match=r"^PHASEO_API_KEY is required"):
         GatewayClient()
 
 

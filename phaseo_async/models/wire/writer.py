@@ -3,7 +3,7 @@
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 from msgspec import Raw, Struct
@@ -122,7 +122,7 @@ class Writer(ABC):
         return _once(request, key, messages, lambda item: self._message(item, model))
 
     def _tools(self, request: ModelRequest) -> list[Any] | None:
-        encoded = _once(request, self, request.tools, lambda tool: [self._tool(tool)])
+        encoded = _once(request, self, list(request.tools), lambda tool: [self._tool(tool)])
         return [*(raw for _, (raw,) in encoded), *self._defaults.gateway_tools] or None
 
     def _format(self, request: ModelRequest) -> Json | None:
@@ -213,13 +213,17 @@ def _either(value: _T | None, default: _T | None) -> _T | None:
 
 
 def _once(
-    request: ModelRequest, key: Any, values: Sequence[_T], convert: Callable[[_T], list[Json]]
+    request: ModelRequest, key: Any, values: list[_T], convert: Callable[[_T], list[Json]]
 ) -> list[tuple[_T, list[Raw]]]:
     """Encode each value once in a call. An entry holds its value, so its `id` is not reused."""
-    known = request.cache.get(key, {})
-    entries = [
+    entries: list[tuple[_T, list[Raw]]]
+    before, entries = request.cache.get(key) or ([], [])
+    known = {}
+    if values[: len(before)] != before:  # Usually the values have only been added to.
+        known, entries = {id(entry[0]): entry for entry in entries}, []
+    entries = entries + [
         known.get(id(value)) or (value, [Raw(encode_json(item)) for item in convert(value)])
-        for value in values
+        for value in values[len(entries) :]
     ]
-    request.cache[key] = {id(entry[0]): entry for entry in entries}
+    request.cache[key] = values, entries
     return entries
