@@ -1,6 +1,9 @@
 """Test agents, stores and model clients with no model server."""
 
 from ._gateway import FakeGateway
+from ._hosted.fake import FakeHostedService
+from ._hosted.script import HostedAction, HostedEvent, HostedFailure, HostedItem, HostedSubagent
+from ._hosted.service import HostedRequest
 from ._model_checks import MODEL_CLIENT_CHECKS, check_model_client
 from ._request import RecordedRequest
 from ._script import (
@@ -27,7 +30,14 @@ __all__ = [
     "Drop",
     "ErrorFrame",
     "FakeGateway",
+    "FakeHostedService",
     "Finish",
+    "HostedAction",
+    "HostedEvent",
+    "HostedFailure",
+    "HostedItem",
+    "HostedRequest",
+    "HostedSubagent",
     "HttpError",
     "Raw",
     "RecordedRequest",
