@@ -81,6 +81,8 @@ class SubAgent(Tool[Any]):
             await self._advance(parent, recorder)
         if state.ending is None or state.status not in ("completed", "stopped"):
             raise ChildWaiting
+        if state.status == "stopped":  # Its latest text must not pass for an answer.
+            return {"stopped": state.ending.stop_reason, "text": state.ending.output}
         return state.ending.output
 
     async def _advance(self, parent: Turn, recorder: ChildRecorder) -> None:
@@ -93,6 +95,7 @@ class SubAgent(Tool[Any]):
             recorder=recorder,
             state=recorder.state,
             instruments=parent.instruments,
+            parent=parent,
         )
         with turn.observe("run") as operation:
             try:

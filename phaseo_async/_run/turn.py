@@ -32,6 +32,7 @@ class Turn:
     recorder: Recorder | ChildRecorder
     state: RunState
     instruments: tuple[Instrument, ...]
+    parent: "Turn | None" = None
     began_at: float = field(default_factory=anyio.current_time)
     steps_begun: int = 0
     took_up_step: bool = False

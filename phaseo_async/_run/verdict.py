@@ -44,10 +44,13 @@ def stopped(turn: Turn, reason: str) -> TurnEnded:
 
 
 def spent_budget(turn: Turn) -> TurnEnded | None:
-    """Without this, a chat of plain answers would never meet its budget."""
-    for budget in turn.settings.stop_when if turn.state.steps else ():
-        if isinstance(budget, Budget) and budget.is_spent(turn.state.usage):
-            return stopped(turn, budget.reason)
+    """Checked before each request, or neither plain answers nor sub-agents would ever meet one."""
+    payer = turn if turn.state.steps else None
+    while payer is not None:
+        for budget in payer.settings.stop_when:
+            if isinstance(budget, Budget) and budget.is_spent(payer.state.usage):
+                return stopped(turn, budget.reason)
+        payer = payer.parent
     return None
 
 

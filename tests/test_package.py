@@ -1,0 +1,22 @@
+"""What importing the package does, and does not do."""
+
+import subprocess
+import sys
+
+import phaseo_async
+
+OPTIONAL = "aiohttp fastapi mcp opentelemetry psycopg pytest starlette temporalio trio uvicorn"
+
+
+def test_importing_loads_no_optional_dependency():
+    # httpcore imports trio if it is there, so that is hidden rather than looked for.
+    code = (
+        "import sys; sys.modules['trio'] = None\n"
+        "import phaseo_async, phaseo_async.stores, phaseo_async.testing, phaseo_async.hosted\n"
+        f"print([name for name in {OPTIONAL!r}.split() if sys.modules.get(name)])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_every_exported_name_exists():
+    assert [name for name in phaseo_async.__all__ if not hasattr(phaseo_async, name)] == []
