@@ -165,7 +165,7 @@ class _Migration:
             yield journal.HistoryEdited(at=at, parts=((0, len(self._opening)),), usage=usage)
         for index, exchange in enumerate(self._exchanges):
             yield from self._step(index, exchange)
-        if held := _messages(self._pause.continuation_messages or []):
+        if self._pending and (held := _messages(self._pause.continuation_messages or [])):
             yield journal.TurnStarted(at=at, turn_id="migrated", messages=tuple(held))
         yield self._ending()
 

@@ -22,6 +22,11 @@ def never_arrived(error: Exception, reply: Reply) -> bool:
     return reply.status == 0 and isinstance(error.__cause__, _UNSENT)
 
 
+def spoils_connection(error: Exception, reply: Reply) -> bool:
+    """Whether the server may have restarted, so that later requests need a new handshake."""
+    return isinstance(error, ConnectionClosedError) or reply.status in (400, 401, 404)
+
+
 def start_failure(server: str, error: BaseException, reply: Reply) -> AgentToolError:
     message = f"MCP server {server!r} failed to start: {_reason(error, reply)}"
     return AgentToolError(message, code="mcp_server_startup_failed")

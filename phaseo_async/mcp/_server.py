@@ -10,11 +10,11 @@ import anyio
 import anyio.lowlevel
 import httpx2
 import msgspec
-from mcp import ConnectionClosedError, types
+from mcp import types
 
 from .. import AgentConfigError, AgentToolError, Tool, ToolContext, ToolOptions
 from ._connection import Connection
-from ._failures import call_failure, listing_failure, never_arrived
+from ._failures import call_failure, listing_failure, never_arrived, spoils_connection
 from ._http import Http, checked_headers, checked_url, observed_reply
 from ._results import tool_output
 from ._selection import Filter, matching, named
@@ -186,8 +186,7 @@ class MCPServer:
                     with anyio.fail_after(self._timeout):
                         return await connection.list_tools()
                 except Exception as error:
-                    lost = isinstance(error, ConnectionClosedError) or never_arrived(error, reply)
-                    if lost:
+                    if lost := spoils_connection(error, reply):
                         connection.retire()
                     if connection.closed or not (lost and again):
                         raise listing_failure(self.name, error, reply) from error
@@ -209,7 +208,7 @@ class MCPServer:
 
         meta: Any = {_IDEMPOTENCY_KEY: ctx.idempotency_key}
         async with self._connected() as connection:
-            if all(tool.name != name for tool in connection.listing):
+            if not (_has(connection.listing, name) or _has(await self._list_tools(), name)):
                 message = f"MCP server {self.name!r} no longer has the tool {name!r}"
                 raise AgentToolError(message, code="tool_changed", recovery="fix_setup")
             with observed_reply() as reply:
@@ -222,10 +221,9 @@ class MCPServer:
                         allow_input_required=True,
                     )
                 except Exception as error:
-                    unsent = never_arrived(error, reply)
-                    if unsent or isinstance(error, ConnectionClosedError):
+                    if spoils_connection(error, reply):
                         connection.retire()
-                    if connection.closed or not (unsent and again):
+                    if connection.closed or not (again and never_arrived(error, reply)):
                         raise call_failure(self.name, error, reply) from error
         return await self._send(name, arguments, ctx, again=False)
 
@@ -247,6 +245,10 @@ class MCPServer:
     def _in_this_loop(self) -> list[Connection]:
         loop = anyio.lowlevel.current_token()
         return [connection for connection in self._connections.copy() if connection.loop == loop]
+
+
+def _has(listing: list[types.Tool], name: str) -> bool:
+    return any(tool.name == name for tool in listing)
 
 
 def _checked(name: str, value: Value, kind: Any) -> Value:

@@ -1,0 +1,30 @@
+"""A 2025 server with no SDK, for what the SDK's own would never send: `plain_server.py QUIRK`."""
+
+import json
+import sys
+
+quirk = sys.argv[1]
+
+
+def listing(page):
+    if quirk == "fails_on_page_2" and page:
+        return {"error": {"code": -32603, "message": "Overloaded"}}
+    schema = {"type": "object"}
+    more = {"nextCursor": str(page + 1)} if page < 2 or quirk == "endless" else {}
+    return {"result": {"tools": [{"name": f"tool{page}", "inputSchema": schema}], **more}}
+
+
+for line in sys.stdin:
+    request = json.loads(line)
+    match request["method"]:
+        case "initialize":
+            about = {"serverInfo": {"name": "plain", "version": "1"}, "capabilities": {"tools": {}}}
+            reply = {"result": {"protocolVersion": "2025-03-26", **about}}
+        case "tools/list":
+            reply = listing(int(request.get("params", {}).get("cursor", 0)))
+        case "tools/call":
+            reply = {"error": {"code": -32602, "message": "Bad arguments"}}
+        case _:
+            reply = {"error": {"code": -32601, "message": "Unknown method"}}
+    if "id" in request:
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
