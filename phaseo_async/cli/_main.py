@@ -16,6 +16,7 @@ from ._terminal import print_error, print_json
 _COMMANDS: tuple[str, ...] = (
     "demo",
     "chat",
+    "serve",
     "runs",
     "models",
     "worker",

@@ -8,9 +8,18 @@ except ImportError as error:
     ) from error
 
 from ._access import Action, owner_only
+from ._page import page_app
 from ._refusal import Refusal
 from ._response import EventStreamResponse
 from ._runner import Runner
 from ._service import AgentService
 
-__all__ = ["Action", "AgentService", "EventStreamResponse", "Refusal", "Runner", "owner_only"]
+__all__ = [
+    "Action",
+    "AgentService",
+    "EventStreamResponse",
+    "Refusal",
+    "Runner",
+    "owner_only",
+    "page_app",
+]

@@ -7,6 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from .. import Event, Message, Pause, Recovery, RunStatus, Step, Usage, __version__
+from ._agui import AgUiRequest
+from ._ai_sdk import AiSdkRequest
 from ._requests import ContinueRequest, StartRequest
 
 Json = dict[str, Any]
@@ -76,13 +78,13 @@ _POSTED = (400, 403, 404, 409, 413, 415, 422, 429)
 
 
 def describe(agent_id: str, url: str) -> Json:
-    types = (StartRequest, ContinueRequest, Run, RunPage, Refused)
+    types = (StartRequest, ContinueRequest, AgUiRequest, AiSdkRequest, Run, RunPage, Refused)
     _, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     return {
         "openapi": "3.1.0",
         "info": {"title": f"Agent {agent_id}", "version": __version__},
         "servers": [{"url": url}],
-        "paths": _paths(),
+        "paths": _paths() | _front_end_paths(),
         "components": {"schemas": {**schemas, "Event": _event_schema()}},
     }
 
@@ -124,6 +126,29 @@ def _paths() -> Json:
             "parameters": [_RUN_ID],
             "post": _operation("cancelRun", "Cancel a run", "Run", (403, 404, 415)),
         },
+    }
+
+
+def _front_end_paths() -> Json:
+    def operation(
+        name: str, summary: str, body: str | None = None, media_type: str = "text/event-stream"
+    ) -> Json:
+        described = _operation(name, summary, None, _POSTED if body else (404, 422, 429), body)
+        described["responses"]["200"] = {"description": summary, "content": {media_type: {}}}
+        return described
+
+    version = _RUN_ID | {"name": "version", "schema": {"enum": ["v6", "v7"]}}
+    resume = operation("resumeAiSdk", "The latest answer, as the AI SDK's UI message stream")
+    resume["responses"]["204"] = {"description": "The chat is new"}
+    load = operation("loadAiSdk", "The chat, as the AI SDK's UI messages", None, "application/json")
+    return {
+        "/ag-ui": {"post": operation("runAgUi", "A turn, as AG-UI events", "AgUiRequest")},
+        "/ai-sdk/{version}": {
+            "parameters": [version],
+            "post": operation("sendAiSdk", "A turn, as a UI message stream", "AiSdkRequest"),
+        },
+        "/ai-sdk/{version}/{run_id}/stream": {"parameters": [version, _RUN_ID], "get": resume},
+        "/ai-sdk/{version}/{run_id}/messages": {"parameters": [version, _RUN_ID], "get": load},
     }
 
 

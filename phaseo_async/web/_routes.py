@@ -15,6 +15,8 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from .. import AgentError, Approval, Rejection, RunStatus
+from ._agui import run_ag_ui
+from ._ai_sdk import load_ai_sdk, resume_ai_sdk, send_ai_sdk
 from ._openapi import describe
 from ._refusal import Refusal, refusal_for
 from ._requests import ContinueRequest, StartRequest, read_json, refuse_cross_site
@@ -36,6 +38,10 @@ def routes(service: AgentService) -> list[BaseRoute]:
         route("POST", "/runs/{run_id}/continue", continue_run),
         route("GET", "/runs/{run_id}/events", follow_run),
         route("POST", "/runs/{run_id}/cancel", cancel_run),
+        route("POST", "/ag-ui", run_ag_ui),
+        route("POST", "/ai-sdk/{version}", send_ai_sdk),
+        route("GET", "/ai-sdk/{version}/{run_id}/stream", resume_ai_sdk),
+        route("GET", "/ai-sdk/{version}/{run_id}/messages", load_ai_sdk),
         route("GET", "/openapi.json", openapi),
     ]
 

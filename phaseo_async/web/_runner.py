@@ -70,11 +70,15 @@ class LocalRunner:
             await turn.ended.wait()
 
     async def start(self, input: Any, *, run_id: str, owner: str, context: Any) -> Event:
-        stream = self._agent.stream(input, run_id=run_id, owner=owner, context=context)
+        stream = self._agent.stream(
+            input, run_id=run_id, owner=owner, context=context, state=self._store
+        )
         return await self._begin(stream, owner)
 
     async def continue_run(self, run_id: str, *, decided_by: str, **arguments: Any) -> Event:
-        stream = self._agent.continue_stream(run_id=run_id, decided_by=decided_by, **arguments)
+        stream = self._agent.continue_stream(
+            run_id=run_id, decided_by=decided_by, state=self._store, **arguments
+        )
         return await self._begin(stream, decided_by)
 
     async def cancel(self, run_id: str) -> object:

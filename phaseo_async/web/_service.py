@@ -48,6 +48,7 @@ class AgentService:
         authenticate: Returns the caller's id for a request, or `None` for 401.
         authorize: Whether a caller may take an action on a run. See `owner_only`.
         context: Builds a turn's context from the request and the run's owner.
+        state: A store, in place of the agent's own.
         runner: Executes the turns somewhere else, such as on a fleet of workers.
         expose_errors: Send exception text and provider bodies, which are otherwise left out.
         heartbeat: Seconds of silence after which a stream sends a comment.
@@ -64,6 +65,7 @@ class AgentService:
         authenticate: Authenticate,
         authorize: Authorize,
         context: Callable[[Request, str], Any] | None = None,
+        state: Store | None = None,
         runner: Runner | None = None,
         expose_errors: bool = False,
         heartbeat: float = 15,
@@ -74,19 +76,23 @@ class AgentService:
         max_readers_per_caller: int | None = None,
         suspend_on_signal: bool = True,
     ) -> None:
-        if not isinstance(store := agent.state, Store):
+        if not isinstance(store := agent.state if state is None else state, Store):
             raise AgentConfigError(
                 f"AgentService needs a store: give agent {agent.id} state=SQLiteStore(path), "
                 "PostgresStore(dsn) or MemoryStore()"
             )
         if not (callable(authenticate) and callable(authorize) and callable(context or len)):
             raise AgentConfigError("authenticate, authorize and context must be functions")
+        if agent.context_type is not None and context is None and runner is None:
+            raise AgentConfigError(
+                f"Agent {agent.id} has a context_type, so AgentService needs context="
+            )
         check_positive("heartbeat", heartbeat, (int, float))
         check_positive("max_body_bytes", max_body_bytes)
         self.agent = agent
         self.expose_errors = expose_errors
         self.max_body_bytes = max_body_bytes
-        self._store = store
+        self.store = store
         self._access = Access(authenticate, authorize)
         self._context = context
         self._local = LocalRunner(agent, store, Limit("runs", max_runs, max_runs_per_caller))
@@ -146,7 +152,7 @@ class AgentService:
         """`POST /runs`. The run goes on whether or not the response is sent."""
         with self._refusing():
             owner = await self._access.caller(request)
-            run_id = f"run_{uuid.uuid4().hex}" if run_id is None else run_id
+            run_id = str(uuid.uuid4()) if run_id is None else run_id
             with self._reader(owner) as place:
                 context = await self._context_for(request, owner)
                 try:
@@ -174,7 +180,8 @@ class AgentService:
             run, summary = await self._readable(request, run_id)
             caller = await self._access.caller(request)
             answers = bool(approvals or rejections or tool_outputs or accept)
-            for action in _actions(run, answers=answers, has_input=human_input is not None):
+            has_input = human_input not in (None, "", [])
+            for action in _actions(run, answers=answers, has_input=has_input):
                 await self._access.require(caller, action, run)
             if summary.live and run.status in _ACTIVE:
                 # Were it to pause for a review just now, a mere message would answer that.
@@ -202,7 +209,7 @@ class AgentService:
             patience = self._runner.patience
             may_go_on = run.status in _ACTIVE or (run.status == "suspended" and patience)
             over = after == str(summary.position) and not may_go_on
-            source = None if over else follow(self._store, run_id, after=after, patience=patience)
+            source = None if over else follow(self.store, run_id, after=after, patience=patience)
             with self._reader(await self._access.caller(request)) as place:
                 return RunResponse(self._readers, place, run_id, source)
 
@@ -239,7 +246,7 @@ class AgentService:
             last = await self._summary(before) if before else None
             if last and not all and last.owner != caller:
                 raise run_not_found()
-            runs = await self._store.list(
+            runs = await self.store.list(
                 owner=None if all else caller,
                 status=status,
                 agent_id=self.agent.id,
@@ -250,7 +257,7 @@ class AgentService:
             return {"runs": [_summary_view(run) for run in runs[:limit]], "next": following}
 
     async def _summary(self, run_id: str) -> RunSummary:
-        summary = await self._store.summary(run_id) if run_id.isprintable() else None
+        summary = await self.store.summary(run_id) if run_id.isprintable() else None
         if summary is None or summary.agent_id != self.agent.id:
             raise run_not_found()
         return summary
@@ -259,7 +266,7 @@ class AgentService:
         """The run and its summary, both as of one moment."""
         caller = await self._access.caller(request)
         summary = await self._summary(run_id)
-        if not (entries := await self._store.read(run_id)):
+        if not (entries := await self.store.read(run_id)):
             raise run_not_found()
         run = Replay(entries[: summary.position]).result()
         await self._access.require(caller, "read", run)
@@ -272,7 +279,7 @@ class AgentService:
         source = only(first)
         if isinstance(first, RunStarted | RunResumed):
             patience = self._runner.patience
-            source = follow(self._store, first.run_id, turn=first.timestamp, patience=patience)
+            source = follow(self.store, first.run_id, turn=first.timestamp, patience=patience)
         return RunResponse(self._readers, place, first.run_id, source)
 
     @contextmanager

@@ -1,0 +1,215 @@
+"""A turn as AG-UI events.
+
+AG-UI cannot take text back, but a snapshot replaces the client's messages. So one opens each turn,
+which also sweeps away whatever the client made up, and another follows each reset.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .. import Pause, PendingToolCall, RunCancelled, RunCompleted, TerminalEvent
+from ._chat import Encoder, Json, as_json
+from ._chat_transcript import (
+    Answered,
+    Began,
+    Call,
+    Called,
+    Change,
+    Content,
+    Discarded,
+    Drafted,
+    Kind,
+    Progressed,
+    Reply,
+    Transcript,
+    Wrote,
+    failure,
+)
+
+_REVIEW_SCHEMA: Json = {
+    "type": "object",
+    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
+    "required": ["approved"],
+}
+_APPROVAL_SCHEMA = _REVIEW_SCHEMA | {
+    "properties": _REVIEW_SCHEMA["properties"] | {"editedArgs": {"type": "object"}}
+}
+_EVENT_PREFIX = {"text": "TEXT_MESSAGE", "reasoning": "REASONING_MESSAGE"}
+
+
+def user_message_id(run_id: str, exchange: int) -> str:
+    return f"{run_id}:user:{exchange}"
+
+
+def review_id(step: int) -> str:
+    return f"review:{step}"
+
+
+class AgUiEncoder(Encoder):
+    def __init__(self, run_id: str, transcript: Transcript, turn_id: str) -> None:
+        self._ids = {"threadId": run_id, "runId": turn_id}
+        self._step: str | None = None
+        self._open_prose: tuple[Kind, str] | None = None
+        self._open_calls: list[str] = []
+        self._showed_reasoning = False
+        super().__init__(run_id, transcript)
+
+    def opening(self) -> Iterator[Json]:
+        yield {"type": "RUN_STARTED", **self._ids, "protocolVersion": "1.0"}
+        yield self._snapshot()
+
+    def change(self, change: Change) -> Iterator[Json]:
+        match change:
+            case Wrote(reply, kind, delta):
+                yield from self._open(kind, self._id(reply, kind))
+                name = f"{_EVENT_PREFIX[kind]}_CONTENT"
+                yield {"type": name, "messageId": self._id(reply, kind), "delta": delta}
+            case Began(reply):
+                yield from self._close_step()
+                self._showed_reasoning = False
+                if reply.step >= 0:
+                    self._step = f"step {reply.step + 1}"
+                    yield {"type": "STEP_STARTED", "stepName": self._step}
+            case Drafted(reply, call_id, name, delta, first):
+                if first:
+                    yield from self._open_call(reply, call_id, name)
+                if delta:
+                    yield {"type": "TOOL_CALL_ARGS", "toolCallId": call_id, "delta": delta}
+            case Called(reply, call, drafted):
+                yield from self._close_prose()
+                if not drafted:
+                    yield from self._open_call(reply, call.id, call.name)
+                    arguments = as_json(call.input)
+                    yield {"type": "TOOL_CALL_ARGS", "toolCallId": call.id, "delta": arguments}
+                self._open_calls.remove(call.id)
+                yield {"type": "TOOL_CALL_END", "toolCallId": call.id}
+            case Discarded():
+                yield from self._close_all()
+                yield self._snapshot(without=change.reply)
+            case Progressed(call, value):
+                progress = {"toolCallId": call.id, "value": value}
+                yield {"type": "CUSTOM", "name": "tool_progress", "value": progress}
+            case Answered(call):
+                result = self._result(call)
+                fields = {name: result[name] for name in ("role", "toolCallId", "content")}
+                yield {"type": "TOOL_CALL_RESULT", "messageId": result["id"], **fields}
+
+    def ending(self, event: TerminalEvent) -> Iterator[Json]:
+        unfinished_calls = bool(self._open_calls)
+        yield from self._close_step()
+        pause = self.transcript.pause
+        if pause or unfinished_calls:
+            yield self._snapshot()
+        if error := failure(event):
+            yield {"type": "RUN_ERROR", "message": error[0], "code": error[1]}
+            return
+        outcome: Json = {"type": "cancelled" if isinstance(event, RunCancelled) else "success"}
+        if pause:
+            outcome = {"type": "interrupt", "interrupts": _interrupts(pause, event)}
+        output = event.output if isinstance(event, RunCompleted) else None
+        result = {} if output is None else {"result": output}
+        yield {"type": "RUN_FINISHED", **self._ids, "outcome": outcome, **result}
+
+    def _id(self, reply: Reply, kind: Kind) -> str:
+        return f"{self.run_id}:{kind}:{reply.step}"
+
+    def _open(self, kind: Kind, message_id: str) -> Iterator[Json]:
+        if self._open_prose == (kind, message_id):
+            return
+        yield from self._close_prose()
+        self._open_prose = (kind, message_id)
+        if kind == "reasoning":
+            self._showed_reasoning = True
+            yield {"type": "REASONING_START", "messageId": message_id}
+        role = "assistant" if kind == "text" else "reasoning"
+        yield {"type": f"{_EVENT_PREFIX[kind]}_START", "messageId": message_id, "role": role}
+
+    def _open_call(self, reply: Reply, call_id: str, name: str) -> Iterator[Json]:
+        yield from self._close_prose()
+        self._open_calls.append(call_id)
+        call = {"toolCallId": call_id, "toolCallName": name}
+        yield {"type": "TOOL_CALL_START", **call, "parentMessageId": self._id(reply, "text")}
+
+    def _close_prose(self) -> Iterator[Json]:
+        if self._open_prose is not None:
+            (kind, message_id), self._open_prose = self._open_prose, None
+            yield {"type": f"{_EVENT_PREFIX[kind]}_END", "messageId": message_id}
+            if kind == "reasoning":
+                yield {"type": "REASONING_END", "messageId": message_id}
+
+    def _close_all(self) -> Iterator[Json]:
+        yield from self._close_prose()
+        yield from ({"type": "TOOL_CALL_END", "toolCallId": id_} for id_ in self._open_calls)
+        self._open_calls = []
+
+    def _close_step(self) -> Iterator[Json]:
+        yield from self._close_all()
+        if self._step is not None:
+            yield {"type": "STEP_FINISHED", "stepName": self._step}
+            self._step = None
+
+    def _snapshot(self, without: Reply | None = None) -> Json:
+        messages: list[Json] = []
+        for number, exchange in enumerate(self.transcript.exchanges):
+            said = {"role": "user", "content": _user_content(exchange.said)}
+            messages.append({"id": user_message_id(self.run_id, number), **said})
+            for reply in exchange.replies:
+                if reply is not without:
+                    messages += self._messages(reply)
+                elif self._showed_reasoning:
+                    # The client keeps its reasoning if a snapshot has none, so empty it instead.
+                    messages.append(self._reasoning(reply) | {"content": ""})
+        return {"type": "MESSAGES_SNAPSHOT", "messages": messages}
+
+    def _messages(self, reply: Reply) -> Iterator[Json]:
+        if reply.joined("reasoning"):
+            yield self._reasoning(reply)
+        said: Json = {"content": text} if (text := reply.joined("text")) else {}
+        if reply.calls:
+            said["toolCalls"] = [_tool_call(call) for call in reply.calls]
+        if said:
+            yield {"id": self._id(reply, "text"), "role": "assistant", **said}
+        yield from (self._result(call) for call in reply.calls if call.outcome)
+
+    def _reasoning(self, reply: Reply) -> Json:
+        content = reply.joined("reasoning")
+        return {"id": self._id(reply, "reasoning"), "role": "reasoning", "content": content}
+
+    def _result(self, call: Call) -> Json:
+        value = call.result if call.outcome == "completed" else {"error": call.result}
+        return {
+            "id": f"{self.run_id}:tool:{call.id}",
+            "role": "tool",
+            "toolCallId": call.id,
+            "content": value if isinstance(value, str) else as_json(value),
+        }
+
+
+def _tool_call(call: Call) -> Json:
+    function = {"name": call.name, "arguments": as_json(call.input)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _user_content(said: Content) -> Content:
+    return said if isinstance(said, str) else [_user_part(part) for part in said]
+
+
+def _user_part(part: Json) -> Json:
+    if part["type"] == "text":
+        return part
+    return {"type": "image", "source": {"type": "url", "value": part["image_url"]["url"]}}
+
+
+def _interrupts(pause: Pause, event: Any) -> list[Json]:
+    expiry = {"expiresAt": pause.expires_at} if pause.expires_at else {}
+    if pause.kind != "human_review":
+        return [_call_interrupt(pending) | expiry for pending in pause.pending_tool_calls]
+    review = {"id": review_id(event.step_index), "reason": "confirmation", "message": pause.reason}
+    return [review | {"responseSchema": _REVIEW_SCHEMA, "metadata": {"payload": pause.payload}}]
+
+
+def _call_interrupt(pending: PendingToolCall) -> Json:
+    interrupt = {"id": pending.call.id, "toolCallId": pending.call.id, "message": pending.reason}
+    if pending.kind == "approval":
+        return interrupt | {"reason": "tool_call", "responseSchema": _APPROVAL_SCHEMA}
+    return interrupt | {"reason": "input_required"}

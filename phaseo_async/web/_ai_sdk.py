@@ -1,0 +1,172 @@
+"""The endpoints for the Vercel AI SDK's `useChat`. A chat is a run."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from .. import Approval, Rejection
+from ._ai_sdk_chunks import AiSdkEncoder, answer_id
+from ._ai_sdk_messages import ui_messages
+from ._chat import Answers, Chat, as_json, content_of, image_part, invalid, text_part
+from ._chat_transcript import Content
+from ._refusal import Refusal
+from ._requests import read_json
+
+if TYPE_CHECKING:
+    from ._service import AgentService
+
+_VERSIONS = {"v6": 6, "v7": 7}
+_PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+class AiSdkApproval(Struct):
+    id: str
+    approved: bool | None = None
+    reason: str | None = None
+
+
+class AiSdkPart(Struct, rename="camel"):
+    type: str
+    text: str = ""
+    url: str = ""
+    media_type: str = ""
+    tool_call_id: str | None = None
+    state: str | None = None
+    approval: AiSdkApproval | None = None
+    output: Any = None
+    error_text: str | None = None
+    preliminary: bool | None = None
+
+
+class AiSdkMessage(Struct):
+    id: str
+    role: str
+    parts: list[AiSdkPart]
+
+
+class AiSdkRequest(Struct, rename="camel"):
+    """What DefaultChatTransport posts. `accept` is ours, and answers a review."""
+
+    id: str
+    messages: list[AiSdkMessage]
+    trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
+    message_id: str | None = None
+    accept: bool = False
+
+
+async def send_ai_sdk(service: AgentService, request: Request) -> Response:
+    version = await _version(service, request)
+    body = await read_json(request, AiSdkRequest, service.max_body_bytes)
+    chat = await Chat.load(service, request, body.id)
+    continued = _continued_message(body)
+    said = _new_message(chat, body)
+    answers = _answers(chat, body, strict=said is None and continued is not None)
+    if said or answers or continued or chat.run is None or await chat.is_unfinished():
+        was_completed = chat.run is not None and chat.run.status == "completed"
+        if was_completed and not (said or answers):
+            raise invalid("The chat has nothing new: its answer is complete")
+        response = await chat.begin(said, answers)
+        repeats = chat.transcript.begin_turn(said) and _ends_cut_short(chat, continued)
+    else:
+        response, repeats = await chat.replay(), False
+    shown = None if continued is None else {part.tool_call_id for part in continued.parts}
+    encoder = AiSdkEncoder(chat.run_id, chat.transcript, version, shown=shown, repeats=repeats)
+    return encoder.attach(response)
+
+
+async def resume_ai_sdk(service: AgentService, request: Request) -> Response:
+    """The latest answer from its start, even if it ended while the client was away."""
+    version = await _version(service, request)
+    chat = await Chat.load(service, request, request.path_params["run_id"])
+    if chat.run is None:
+        return Response(status_code=204, headers=_PRIVATE)
+    response = await chat.replay()
+    return AiSdkEncoder(chat.run_id, chat.transcript, version).attach(response)
+
+
+async def load_ai_sdk(service: AgentService, request: Request) -> Response:
+    await _version(service, request)
+    chat = await Chat.load(service, request, request.path_params["run_id"])
+    messages = as_json(ui_messages(chat.run_id, chat.transcript))
+    return Response(messages, headers=_PRIVATE, media_type="application/json")
+
+
+async def _version(service: AgentService, request: Request) -> int:
+    await service.caller(request)
+    if (version := _VERSIONS.get(request.path_params["version"])) is None:
+        raise Refusal(404, "not_found", "The AI SDK's endpoints are /ai-sdk/v6 and /ai-sdk/v7")
+    return version
+
+
+def _continued_message(body: AiSdkRequest) -> AiSdkMessage | None:
+    """The client's message that it will add this response to, if it does not begin a new one."""
+    if body.trigger == "regenerate-message" or not body.messages:
+        return None
+    named = next((m for m in body.messages if m.id == body.message_id), body.messages[-1])
+    return named if named.role == "assistant" else None
+
+
+def _ends_cut_short(chat: Chat, message: AiSdkMessage | None) -> bool:
+    """False if the step failed before its first word: the client then has no trace of it."""
+    parts = reversed(message.parts if message else [])
+    return not any(
+        part.tool_call_id in chat.transcript.calls or part.type == "data-reset-step"
+        for part in takewhile(lambda part: part.type != "step-start", parts)
+    )
+
+
+def _new_message(chat: Chat, body: AiSdkRequest) -> Content | None:
+    """The last message, if it is the user's and this is no retry of one that was delivered."""
+    if not body.messages or body.messages[-1].role != "user":
+        return None
+    content = [part for part in body.messages[-1].parts if not part.type.startswith("data-")]
+    said, exchanges = content_of([_part(part) for part in content]), chat.transcript.exchanges
+    regenerates = body.trigger == "regenerate-message"
+    if not exchanges or (not regenerates and body.message_id is None):
+        return said
+    latest = answer_id(chat.run_id, len(exchanges) - 1)
+    asked = sum(message.role == "user" for message in body.messages)
+    if said == exchanges[-1].said and not (regenerates and body.message_id not in (None, latest)):
+        return None
+    if asked > len(exchanges):
+        return said  # It was refused, or lost, the first time.
+    message = "A saved chat cannot be edited or regenerated from earlier on. Send a new message."
+    raise Refusal(422, "invalid_request", message)
+
+
+def _part(part: AiSdkPart) -> dict[str, Any]:
+    if part.type == "text":
+        return text_part(part.text)
+    if part.type == "file" and part.media_type.startswith("image") and part.url:
+        return image_part(part.url)
+    raise invalid("A user's message holds text and images")
+
+
+def _answers(chat: Chat, body: AiSdkRequest, *, strict: bool) -> Answers:
+    """Answers to what is pending. If `strict` and there are none, the stray ones, to be refused.
+
+    An approval that lost a race stays in the client's history, and must not block the chat.
+    """
+    answers, stray, pending = Answers(accept=body.accept), Answers(), chat.pending
+    for message in body.messages:
+        for part in message.parts:
+            call_id = part.tool_call_id or ""
+            if part.state == "approval-responded" and (approval := part.approval):
+                if approval.id not in pending and message is not body.messages[-1]:
+                    continue
+                into = answers if approval.id in pending else stray
+                if approval.approved:
+                    into.approvals.append(Approval(approval.id))
+                else:
+                    into.rejections.append(Rejection(approval.id, approval.reason))
+            elif pending.get(call_id, "approval") != "approval":
+                if part.state == "output-available" and not part.preliminary:
+                    answers.tool_outputs[call_id] = part.output
+                elif part.state == "output-error":
+                    answers.rejections.append(Rejection(call_id, part.error_text))
+    return stray if strict and not answers else answers

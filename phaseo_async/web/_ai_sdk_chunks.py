@@ -1,0 +1,188 @@
+"""A turn as the AI SDK's UI message stream. One UI message holds all the replies of an exchange.
+
+Calls are marked `providerExecuted`, so that the client leaves them alone. A call that waits for
+the client's output is sent once more without the mark, which is when `onToolCall` fires.
+"""
+
+from collections.abc import Collection, Iterator
+from itertools import count
+
+from .. import Pause, RunCancelled, RunCompleted, TerminalEvent
+from ._chat import Encoder, Json
+from ._chat_transcript import (
+    Answered,
+    Began,
+    Call,
+    Called,
+    Change,
+    Discarded,
+    Drafted,
+    Kind,
+    Progressed,
+    Transcript,
+    Wrote,
+    failure,
+)
+
+_ON_SERVER = {"providerExecuted": True}
+
+
+def answer_id(run_id: str, exchange: int) -> str:
+    return f"{run_id}:assistant:{exchange}"
+
+
+def review_part(pause: Pause) -> Json:
+    return {"type": "data-review", "data": {"reason": pause.reason, "payload": pause.payload}}
+
+
+class AiSdkEncoder(Encoder):
+    """Speaks to one major version of the SDK.
+
+    Args:
+        shown: The calls in the client's message that this turn continues. With `None`, the
+            message is sent from its start.
+        repeats: Whether that message ends in a step that this turn asks for again.
+    """
+
+    headers = {"x-vercel-ai-ui-message-stream": "v1"}  # noqa: RUF012 (it is never changed)
+
+    def __init__(
+        self,
+        run_id: str,
+        transcript: Transcript,
+        version: int,
+        *,
+        shown: Collection[str | None] | None = None,
+        repeats: bool = False,
+    ) -> None:
+        self._version = version
+        self._continues = shown is not None
+        self._repeats = repeats
+        self._shown = set(shown or ())
+        self._asked = set(self._shown)
+        self._part_numbers = count()
+        self._open_prose: tuple[Kind, str] | None = None
+        self._drafts: dict[str, str] = {}
+        self._in_step = False
+        super().__init__(run_id, transcript)
+
+    def opening(self) -> Iterator[Json]:
+        if self._continues:
+            yield {"type": "start"}
+            if self._repeats:
+                yield from self._reset()
+            return
+        message_id = answer_id(self.run_id, len(self.transcript.exchanges) - 1)
+        yield {"type": "start", "messageId": message_id}
+        for change in self.transcript.recap():
+            yield from self.change(change)
+
+    def change(self, change: Change) -> Iterator[Json]:
+        match change:
+            case Wrote(_, kind, delta):
+                if self._open_prose is None or self._open_prose[0] != kind:
+                    yield from self._close_prose()
+                    self._open_prose = (kind, str(next(self._part_numbers)))
+                    yield {"type": f"{kind}-start", "id": self._open_prose[1]}
+                yield {"type": f"{kind}-delta", "id": self._open_prose[1], "delta": delta}
+            case Began():
+                yield from self._close_step()
+                self._in_step = True
+                yield {"type": "start-step"}
+            case Drafted(_, call_id, name, delta, first):
+                if first:
+                    yield from self._close_prose()
+                    self._drafts[call_id] = name
+                    names = {"toolCallId": call_id, "toolName": name}
+                    yield {"type": "tool-input-start", **names, **_ON_SERVER}
+                yield {"type": "tool-input-delta", "toolCallId": call_id, "inputTextDelta": delta}
+            case Called(_, call):
+                yield from self._close_prose()
+                self._drafts.pop(call.id, None)
+                self._shown.add(call.id)
+                yield _input(call) | _ON_SERVER
+            case Discarded():
+                yield from self._reset()
+            case Progressed(call, value) if call.id in self._shown:
+                yield _output(call, value) | {"preliminary": True}
+            case Answered(call) if call.id in self._shown:
+                yield from self._result(call)
+
+    def ending(self, event: TerminalEvent) -> Iterator[Json | str]:
+        pause = self.transcript.pause
+        yield from self._close_prose()
+        if pause:
+            yield from self._ask(pause)
+        yield from self._close_step()
+        if isinstance(event, RunCompleted) and not isinstance(event.output, str):
+            yield {"type": "data-output", "data": event.output}
+        if error := failure(event):
+            yield {"type": "error", "errorText": f"{error[0]} [{error[1]}]"}
+        elif isinstance(event, RunCancelled):
+            yield {"type": "abort", "reason": event.error}
+        else:
+            waits = pause and pause.pending_tool_calls
+            yield {"type": "finish", "finishReason": "tool-calls" if waits else "stop"}
+        yield "[DONE]"
+
+    def _result(self, call: Call) -> Iterator[Json]:
+        if call.outcome == "completed":
+            yield _output(call, call.result)
+        elif call.outcome == "rejected" and not call.needed_output:
+            if call.id not in self._asked:  # A denied part is only valid with its approval.
+                yield _approval_request(call)
+                if self._version >= 7:
+                    denial = {"approvalId": call.id, "approved": False, "reason": call.result}
+                    yield {"type": "tool-approval-response", **denial}
+            yield {"type": "tool-output-denied", "toolCallId": call.id}
+        else:
+            error = {"toolCallId": call.id, "errorText": call.result}
+            yield {"type": "tool-output-error", **error, **_ON_SERVER}
+
+    def _ask(self, pause: Pause) -> Iterator[Json]:
+        if pause.kind == "human_review":
+            yield review_part(pause)
+        for pending in pause.pending_tool_calls:
+            call = self.transcript.calls[pending.call.id]
+            if call.id not in self._shown:
+                yield _input(call) | _ON_SERVER
+            if pending.kind == "approval":
+                yield _approval_request(call)
+            else:
+                yield _input(call) | {"providerExecuted": False}
+
+    def _reset(self) -> Iterator[Json]:
+        yield from self._close_prose()
+        self._drafts = {}
+        if self._version >= 7:
+            yield {"type": "reset-step"}
+        else:  # Version 6 cannot remove a part, so it gets a marker to filter by.
+            yield {"type": "data-reset-step", "data": {}}
+            yield {"type": "start-step"}
+
+    def _close_prose(self) -> Iterator[Json]:
+        if self._open_prose is not None:
+            (kind, part_id), self._open_prose = self._open_prose, None
+            yield {"type": f"{kind}-end", "id": part_id}
+
+    def _close_step(self) -> Iterator[Json]:
+        yield from self._close_prose()
+        for call_id, name in self._drafts.items():
+            call = {"toolCallId": call_id, "toolName": name, "input": {}, **_ON_SERVER}
+            yield {"type": "tool-input-error", **call, "errorText": "The call was cut short"}
+        if self._in_step:
+            yield {"type": "finish-step"}
+        self._drafts, self._in_step = {}, False
+
+
+def _input(call: Call) -> Json:
+    names = {"toolCallId": call.id, "toolName": call.name}
+    return {"type": "tool-input-available", **names, "input": call.input}
+
+
+def _output(call: Call, value: object) -> Json:
+    return {"type": "tool-output-available", "toolCallId": call.id, "output": value, **_ON_SERVER}
+
+
+def _approval_request(call: Call) -> Json:
+    return {"type": "tool-approval-request", "approvalId": call.id, "toolCallId": call.id}

@@ -1,0 +1,285 @@
+"""A run as a chat, in terms that both front-end protocols share. No I/O.
+
+Invariant: once a reply is whole, the changes given since its last `Discarded` add up to what the
+journal holds, whatever was streamed before.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from .. import (
+    Event,
+    HistoryRepaired,
+    ModelCompleted,
+    Pause,
+    ReasoningDelta,
+    ResponseItem,
+    ResponseReset,
+    RunFailed,
+    RunSuspended,
+    RunWaitingForHuman,
+    StepStarted,
+    TerminalEvent,
+    TextDelta,
+    ToolCallDelta,
+    ToolChildEvent,
+    ToolCompleted,
+    ToolFailed,
+    ToolPreliminaryResult,
+    ToolRejected,
+)
+
+Content = str | list[dict[str, Any]]
+Kind = Literal["reasoning", "text"]
+
+_CUT_SHORT = "The call was cut short, or never ran"
+
+
+@dataclass(eq=False)
+class Call:
+    id: str
+    name: str
+    input: Any = None
+    outcome: Literal["completed", "failed", "rejected"] | None = None
+    result: Any = None
+    """The output, the error or the reason for the rejection."""
+    was_pending: bool = False
+    needed_output: bool = False
+    """It paused for its output, and not for an approval."""
+
+
+@dataclass(eq=False)
+class Reply:
+    """One step's response. Until it is whole, its calls are only in `drafts`."""
+
+    step: int
+    """Negative for the reply that holds a sub-agent's pending calls."""
+    prose: dict[Kind, list[str]] = field(default_factory=lambda: {"reasoning": [], "text": []})
+    drafts: dict[str, list[str]] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+    whole: bool = False
+
+    def joined(self, kind: Kind) -> str:
+        return "".join(self.prose[kind])
+
+
+@dataclass
+class Exchange:
+    """What the user said, and every reply up to their next message, across pauses."""
+
+    said: Content
+    replies: list[Reply] = field(default_factory=list)
+
+
+@dataclass
+class Began:
+    reply: Reply
+
+
+@dataclass
+class Wrote:
+    reply: Reply
+    kind: Kind
+    delta: str
+
+
+@dataclass
+class Drafted:
+    reply: Reply
+    call_id: str
+    name: str
+    delta: str
+    first: bool
+
+
+@dataclass
+class Discarded:
+    reply: Reply
+
+
+@dataclass
+class Called:
+    reply: Reply
+    call: Call
+    drafted: bool = False
+
+
+@dataclass
+class Progressed:
+    call: Call
+    value: Any
+
+
+@dataclass
+class Answered:
+    call: Call
+
+
+Change = Began | Wrote | Drafted | Discarded | Called | Progressed | Answered
+
+
+class Transcript:
+    """What a run's events and the user's messages add up to."""
+
+    def __init__(self) -> None:
+        self.exchanges: list[Exchange] = []
+        self.calls: dict[str, Call] = {}
+        self.pause: Pause | None = None
+        self.reviewed_steps: set[int] = set()
+        self.reply: Reply | None = None
+        self._items: list[dict[str, Any]] = []
+
+    def begin_turn(self, said: Content | None) -> bool:
+        """Returns whether a reply that was cut short has been dropped, to be asked for again."""
+        self.pause = None
+        if said is not None or not self.exchanges:
+            self.exchanges.append(Exchange(said or ""))
+            self.reply = None
+        return self._drop_unfinished()
+
+    def add(self, event: Event) -> list[Change]:
+        reply = self.reply
+        if isinstance(event, StepStarted):
+            self._drop_unfinished()
+            self.reply = Reply(event.step_index)
+            self.exchanges[-1].replies.append(self.reply)
+            return [Began(self.reply)]
+        if isinstance(event, RunWaitingForHuman):
+            return self._take_pause(event)
+        if reply is None or reply.whole:
+            return self._add_to_call(event)
+        return self._add_to_reply(reply, event)
+
+    def recap(self) -> Iterator[Change]:
+        """The latest exchange so far, for a client that has none of it."""
+        for reply in self.exchanges[-1].replies:
+            yield Began(reply)
+            yield from (
+                Wrote(reply, kind, text) for kind in reply.prose if (text := reply.joined(kind))
+            )
+            yield from (Called(reply, call) for call in reply.calls)
+            yield from (Answered(call) for call in reply.calls if call.outcome)
+
+    def _drop_unfinished(self) -> bool:
+        self._items = []
+        if self.reply is None or self.reply.whole:
+            return False
+        self.exchanges[-1].replies.pop()
+        self.reply = None
+        return True
+
+    def _add_to_reply(self, reply: Reply, event: Event) -> list[Change]:
+        match event:
+            case TextDelta():
+                return _write(reply, "text", event.delta)
+            case ReasoningDelta():
+                return _write(reply, "reasoning", event.delta)
+            case ToolCallDelta(tool_call_id=call_id) if call_id and event.tool_name:
+                first = call_id not in reply.drafts
+                reply.drafts.setdefault(call_id, []).append(event.delta)
+                return [Drafted(reply, call_id, event.tool_name, event.delta, first)]
+            case ResponseReset():
+                return _discard(reply)
+            case ResponseItem():
+                self._items.append(event.item)
+            case ModelCompleted():
+                return self._complete(reply)
+        return []
+
+    def _complete(self, reply: Reply) -> list[Change]:
+        saved: dict[Kind, str] = {"reasoning": "", "text": ""}
+        calls = {}
+        for item in self._items:
+            match item:
+                case {"type": "reasoning", "text": str(text)}:
+                    saved["reasoning"] = text
+                case {"type": "message", "content": str(text)}:
+                    saved["text"] = text
+                case {"type": "tool_call", "tool_call_id": call_id, "name": name, "input": given}:
+                    calls[call_id] = Call(call_id, name, given)
+        agrees = saved["text"].startswith(reply.joined("text")) and all(
+            call_id in calls and _parsed(draft) == calls[call_id].input
+            for call_id, draft in reply.drafts.items()
+        )
+        changes = [] if agrees else _discard(reply)
+        for kind, text in saved.items():
+            if text.startswith(shown := reply.joined(kind)):
+                changes += _write(reply, kind, text[len(shown) :])
+        changes += (Called(reply, call, call.id in reply.drafts) for call in calls.values())
+        reply.calls, reply.drafts, reply.whole = list(calls.values()), {}, True
+        self.calls |= calls
+        return changes
+
+    def _add_to_call(self, event: Event, prefix: str = "") -> list[Change]:
+        if isinstance(event, ToolChildEvent):
+            return self._add_to_call(event.event, f"{prefix}{event.tool_call_id}/")
+        if isinstance(event, HistoryRepaired):
+            mended = (self.calls.get(prefix + call_id) for call_id in event.tool_call_ids)
+            return [_answer(call, "failed", _CUT_SHORT) for call in mended if call]
+        if (call := self.calls.get(prefix + getattr(event, "tool_call_id", ""))) is None:
+            return []
+        match event:
+            case ToolPreliminaryResult():
+                return [Progressed(call, event.result)]
+            case ToolCompleted():
+                return [_answer(call, "completed", event.output)]
+            case ToolFailed():
+                return [_answer(call, "failed", event.error)]
+            case ToolRejected():
+                return [_answer(call, "rejected", event.reason)]
+        return []
+
+    def _take_pause(self, event: RunWaitingForHuman) -> list[Change]:
+        """A sub-agent's calls are first heard of when they pause. They get a reply of their own."""
+        self.pause = msgspec.convert(event.pause, Pause)
+        if self.pause.kind == "human_review":
+            self.reviewed_steps.add(event.step_index)
+        asked = [pending.call for pending in self.pause.pending_tool_calls]
+        new = [Call(call.id, call.name, call.input) for call in asked if call.id not in self.calls]
+        self.calls |= {call.id: call for call in new}
+        for pending in self.pause.pending_tool_calls:
+            known = self.calls[pending.call.id]
+            known.was_pending, known.needed_output = True, pending.kind != "approval"
+        if not new:
+            return []
+        reply = self.reply = Reply(-len(self.calls), calls=new, whole=True)
+        self.exchanges[-1].replies.append(reply)
+        return [Began(reply), *(Called(reply, call) for call in new)]
+
+
+def failure(event: TerminalEvent) -> tuple[str, str] | None:
+    """The message and code of an ending that a front end must show as an error."""
+    if isinstance(event, RunSuspended):
+        return "The run was suspended for a restart. Retry to take it up.", "run_suspended"
+    if isinstance(event, RunFailed):
+        return event.error, (event.error_details or {}).get("code") or "unexpected_error"
+    return None
+
+
+def _write(reply: Reply, kind: Kind, delta: str) -> list[Change]:
+    if not delta:
+        return []
+    reply.prose[kind].append(delta)
+    return [Wrote(reply, kind, delta)]
+
+
+def _discard(reply: Reply) -> list[Change]:
+    if not (reply.drafts or any(reply.prose.values())):
+        return []
+    reply.prose, reply.drafts = {"reasoning": [], "text": []}, {}
+    return [Discarded(reply)]
+
+
+def _answer(call: Call, outcome: Literal["completed", "failed", "rejected"], result: Any) -> Change:
+    call.outcome, call.result = outcome, result
+    return Answered(call)
+
+
+def _parsed(draft: list[str]) -> Any:
+    try:
+        return msgspec.json.decode("".join(draft) or "{}")
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
