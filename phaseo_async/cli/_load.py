@@ -43,16 +43,12 @@ def load_object(spec: str) -> Any:
         raise AgentConfigError(f"{location} has no attribute {attribute!r}{hint}") from None
 
 
-def load_agent(spec: str) -> Agent[Any, Any]:
-    """The agent at `module:attribute`. `demo` is the demo's, on its scripted model."""
-    return _as_agent(load_object(_DEMO)() if spec.strip() == "demo" else load_object(spec), spec)
-
-
 @asynccontextmanager
 async def open_agent(spec: str) -> AsyncIterator[Agent[Any, Any]]:
     """The agent at `module:attribute`, or the one that the function there makes."""
-    async with _made(_DEMO if spec.strip() == "demo" else spec) as made:
-        agent = _as_agent(made, spec)
+    async with _made(_DEMO if spec.strip() == "demo" else spec) as agent:
+        if not isinstance(agent, Agent):
+            raise AgentConfigError(f"{spec} is not an Agent: its type is {type(agent).__name__}")
         async with aclosing(agent):
             yield agent
 
@@ -70,12 +66,6 @@ def open_store(location: str, *, create: bool) -> Store:
     if scheme := re.match(r"[\w+.-]+://", location):  # The rest may hold a password.
         raise AgentConfigError(f"A database is a SQLite path or postgresql://, not {scheme[0]}")
     return SQLiteStore(Path(location).expanduser(), create=create)
-
-
-def _as_agent(value: Any, spec: str) -> Agent[Any, Any]:
-    if not isinstance(value, Agent):
-        raise AgentConfigError(f"{spec} is not an Agent: its type is {type(value).__name__}")
-    return value
 
 
 @asynccontextmanager

@@ -85,7 +85,13 @@ def start_helper() -> str:
 
 
 @server.tool()
+def wants_input() -> str | types.InputRequiredResult:
+    return types.InputRequiredResult(request_state="first round")
+
+
+@server.tool()
 def variables() -> list[str]:
+    print("\x1b[2J", os.environ.get("THEIRS"), file=sys.stderr, flush=True)
     return list(os.environ)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import anyio
 import httpx2
 import pytest
+import structlog
 
 from phaseo_async import AgentConfigError, AgentToolError, ToolPreliminaryResult
 from phaseo_async.mcp import MCPServer
@@ -32,6 +33,8 @@ async def test_results_and_errors_reach_the_model(backend):
         ]
         assert "No such order" in await call(tools, "shop_fail")
         assert "Invalid tool input" in await call(tools, "shop_echo", text=7)
+        if backend.handshake == "auto":
+            assert "asks its client for input" in await call(tools, "shop_wants_input")
         with pytest.raises(AgentToolError, match="No such order"):
             await agent_calling(tools, "shop_fail").run("Go", on_tool_error="fail-run")
 
@@ -107,12 +110,18 @@ async def test_filters_and_names(tmp_path):
             await names(include=["pay"], aproval=True)
 
 
-async def test_a_child_does_not_inherit_our_keys(tmp_path, monkeypatch):
+async def test_keys_reach_neither_the_child_nor_the_log(tmp_path, monkeypatch):
     monkeypatch.setenv("PHASEO_API_KEY", "ours")
-    async with Backend(tmp_path).client(env={"THEIRS": "1"}) as server:
-        variables = await call(await server.tools(), "variables")
+    structlog.configure(processors=[log := structlog.testing.LogCapture()])
+    try:
+        async with Backend(tmp_path).client(env={"THEIRS": "sk-very-secret"}) as server:
+            variables = await call(await server.tools(), "variables")
+        await until(lambda: any("line" in entry for entry in log.entries))
+    finally:
+        structlog.reset_defaults()
     assert "THEIRS" in variables
     assert "PHASEO_API_KEY" not in variables
+    assert [entry["line"] for entry in log.entries if "line" in entry] == ["\\x1b[2J [redacted]"]
 
 
 async def test_an_older_server_is_read_to_its_last_page():
