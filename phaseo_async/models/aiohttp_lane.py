@@ -14,6 +14,7 @@ from .._core.errors import describe
 
 _HEADER_BYTES = 64 * 1024
 _CHECK_SECONDS = 1.0
+_NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 
@@ -47,10 +48,13 @@ class AiohttpLane(httpx.AsyncBaseTransport):
                     timeout=aiohttp.ClientTimeout(connect=timeouts["connect"]),
                 )
         except _FAILURES as error:
+            trace = request.extensions["trace"]
+            if self._connected:
+                await trace("connection.connect_tcp.started", {})
+            if not isinstance(error, _NOT_CONNECTED):
+                await trace("http11.send_request_headers.started", {})
             if type(error) is TimeoutError:
                 raise
-            step = "connection.connect_tcp" if self._connected else "http11.send_request_headers"
-            await request.extensions["trace"](f"{step}.started", {})
             raise _as_httpx(error) from error
         body = _Body(response, timeouts["read"])
         return httpx.Response(response.status, headers=response.raw_headers, stream=body)
@@ -136,6 +140,6 @@ def _as_httpx(error: Exception) -> httpx.TransportError:
         return httpx.ProxyError(f"{error.status} {error.message}")
     if isinstance(error, aiohttp.ClientResponseError):
         return httpx.RemoteProtocolError(error.message)
-    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+    if isinstance(error, _NOT_CONNECTED):
         return httpx.ConnectError(describe(error))
     return httpx.ReadError(describe(error))

@@ -1,5 +1,6 @@
 """Real sockets, on each transport and each event loop that it supports."""
 
+import asyncio
 import base64
 import gc
 import gzip
@@ -220,6 +221,25 @@ async def test_cancelling_hangs_up_and_leaves_the_client_usable(connect, before)
             assert (await read(client)).message.text == "Hi"
 
 
+@pytest.fixture
+async def _uvloops_late_write(setup_name):
+    """Cancelled just as a handshake ends, uvloop writes to the socket it closed, and logs that."""
+    if setup_name != "aiohttp-uvloop":
+        yield
+        return
+    loop = asyncio.get_running_loop()
+    report = loop.get_exception_handler()
+
+    def report_others(loop, context):
+        if "the handler is closed" not in str(context.get("exception")):
+            report(loop, context)
+
+    loop.set_exception_handler(report_others)
+    yield
+    loop.set_exception_handler(report)
+
+
+@pytest.mark.usefixtures("_uvloops_late_write")
 @pytest.mark.parametrize("secure", [False, True])
 async def test_cancelling_at_any_tick_leaves_no_connection(connect, tls, secure):
     with serving([FIRST_WORD, stall], tls=tls if secure else None) as server:
@@ -230,6 +250,23 @@ async def test_cancelling_at_any_tick_leaves_no_connection(connect, tls, secure)
                 for _ in range(ticks):
                     await anyio.lowlevel.checkpoint()
                 group.cancel_scope.cancel()
+        await server.all_closed()
+    assert server.opened
+
+
+@pytest.mark.usefixtures("_uvloops_late_write")
+@pytest.mark.parametrize("setup_name", [name for name in SETUPS if "trio" not in name])
+@pytest.mark.parametrize("secure", [False, True])
+async def test_asyncios_own_cancellation_leaves_no_connection(connect, tls, secure):
+    with serving([FIRST_WORD, stall], tls=tls if secure else None) as server:
+        client = connect(server.url)
+        for ticks in range(40):
+            task = asyncio.create_task(read(client))
+            for _ in range(ticks):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled()
         await server.all_closed()
     assert server.opened
 
