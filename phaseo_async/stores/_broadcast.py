@@ -8,7 +8,7 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from .._core.events import Event, RunFailed
-from ._notes import Delta, Draft, Note, is_stored
+from ._notes import Delta, Draft, Note, Tally, is_stored
 from .protocol import Store
 
 _MAILBOX_NOTES = 256
@@ -26,7 +26,8 @@ class Broadcast:
         self.mailboxes: WeakSet[Mailbox] = WeakSet()
         self._key = (id(store), run_id)
         self._turn = turn
-        self._stored = self._serial = 0
+        self._stored = Tally()
+        self._serial = 0
         self._draft = Draft()
         self._recent: deque[Note] = deque(maxlen=_RECENT_NOTES)
         self._registry = _registry()
@@ -38,24 +39,24 @@ class Broadcast:
 
     def post(self, event: Event) -> None:
         if isinstance(event, Delta):
-            note = Note(self._turn, self._stored, event, self._draft.add(event))
+            note = Note(self._turn, self._stored.count, event, self._draft.add(event))
         elif is_stored(event):
-            self._stored += 1
+            self._stored.add(event)
             self._draft = Draft()
             self.failure = event if isinstance(event, RunFailed) else None
             note = self.bookmark()
         else:
             self._serial += 1
-            self._recent.append(note := Note(self._turn, self._stored, event, self._serial))
+            self._recent.append(note := Note(self._turn, self._stored.count, event, self._serial))
         for mailbox in self.mailboxes:
             mailbox.put(note)
 
     def bookmark(self) -> Note:
-        return Note(self._turn, self._stored)
+        return Note(self._turn, self._stored.count)
 
     def so_far(self) -> list[Note]:
         """What brings a follower up to date, whatever it has missed."""
-        texts = (Note(self._turn, self._stored, delta) for delta in self._draft.whole())
+        texts = (Note(self._turn, self._stored.count, delta) for delta in self._draft.whole())
         return [*self._recent, *texts, self.bookmark()]
 
     def close(self) -> None:

@@ -187,6 +187,7 @@ class Follower:
         elif self._at_end:
             self._finished = True
         else:
+            playback.void_shown_text()
             playback.ready.append((None, _worker_lost(self._run_id, summary.agent_id)))
 
     def _look_here(self) -> None:
@@ -212,6 +213,7 @@ class _Remote:
         self._exits = AsyncExitStack()
         self._messages: AsyncIterator[bytes] | None = None
         self._wait = _SHORTEST_WAIT
+        self._deadline = math.inf
         self._asked_at = -math.inf
         self._unanswered = 0
         self._turn_heard: datetime | None = None
@@ -230,8 +232,10 @@ class _Remote:
         messages = await self.open()
         await self._ask(playback)
         notes = []
-        with anyio.move_on_after(self._wait):
+        self._deadline = min(self._deadline, anyio.current_time() + self._wait)
+        with anyio.CancelScope(deadline=self._deadline):
             notes = decode_notes(await anext(messages))
+        self._deadline = math.inf  # Not reached by a cancelled pull, whose wait thus still counts.
         if notes:
             self._turn_heard, self._unanswered = notes[-1].turn, 0
         self._wait = _LONGEST_WAIT if notes else min(self._wait * 2, _LONGEST_WAIT)

@@ -16,6 +16,9 @@ from .._core.events import Event, decode_event, encode_event
 
 Delta = events.TextDelta | events.ReasoningDelta | events.ToolCallDelta
 _NEVER_STORED = Delta | events.ModelRequested | events.ToolPreliminaryResult | events.OutputPartial
+_CLOSES_STEP = (
+    events.StepCompleted | events.CheckpointSaved | events.StepFailed | events.StepCancelled
+)
 
 # What a follower in another process sends: "go on publishing", and "send the text so far too".
 STAY, CATCH_UP = b"stay", b"catch-up"
@@ -43,9 +46,31 @@ def requests_channel(run_id: str) -> str:
 
 
 def is_stored(event: Event) -> bool:
+    return not isinstance(_innermost(event), _NEVER_STORED)
+
+
+class Tally:
+    """Counts a turn's stored events, to the same number live and in a replay."""
+
+    __slots__ = ("_steps", "count")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._steps: set[tuple[str, int]] = set()
+
+    def add(self, event: Event) -> None:
+        event = _innermost(event)
+        if isinstance(event, events.StepStarted):
+            self._steps.add((event.run_id, event.step_index))
+        # Only a replay closes a step that a dead worker began.
+        if not isinstance(event, _CLOSES_STEP) or (event.run_id, event.step_index) in self._steps:
+            self.count += 1
+
+
+def _innermost(event: Event) -> Event:
     while isinstance(event, events.ToolChildEvent):
         event = event.event
-    return not isinstance(event, _NEVER_STORED)
+    return event
 
 
 def encode_notes(notes: Iterable[Note]) -> bytes:

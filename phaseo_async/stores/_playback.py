@@ -18,7 +18,7 @@ from .._core.announce import apply_and_announce
 from .._core.errors import AgentConfigError
 from .._core.events import Event
 from .._core.state import RunState
-from ._notes import Delta, Draft, Note
+from ._notes import Delta, Draft, Note, Tally
 
 _EVENT_ID = re.compile(r"([0-9]{1,10})(?:\.([0-9]{1,10}))?")
 _ENDS_ATTEMPT = (
@@ -44,7 +44,9 @@ class Playback:
         """Nothing is given before the turn with this timestamp."""
         self.turn: datetime | None = None
         self._past_turns: set[datetime | None] = set()
-        self._stored = self._serial = 0
+        self._stored = Tally()
+        self._serial = 0
+        self._lost_text: Event | None = None
         self._attempt_is_open = False
         self._shown = Draft()
         self._owes_reset = False
@@ -73,10 +75,8 @@ class Playback:
 
     def play_entry(self) -> None:
         entry = self._next_entry()
-        if isinstance(entry, journal.TurnStarted) and entry.at == self.awaited_turn:
-            self.awaited_turn = None
         if self.awaited_turn is not None:
-            self._apply(entry)
+            self._look_for_turn(entry)
             return
         if self._attempt_is_open and isinstance(entry, _ENDS_ATTEMPT):
             self._settle(entry)
@@ -84,13 +84,13 @@ class Playback:
 
     def is_behind(self, note: Note) -> bool:
         if note.turn == self.turn:
-            return self._stored < note.stored
+            return self._stored.count < note.stored
         return note.turn not in self._past_turns
 
     def play_note(self, note: Note) -> None:
         """Give a live event, unless the journal has overtaken it or it was given before."""
         event = note.event
-        in_place = note.stored == self._stored and note.turn == self.turn
+        in_place = note.stored == self._stored.count and note.turn == self.turn
         if event is None or not in_place or self.awaited_turn is not None:
             return
         if isinstance(event, Delta):
@@ -103,7 +103,29 @@ class Playback:
                 self._show(replace(event, delta=event.delta[overlap:]))
         elif note.place > self._serial:
             self._serial = note.place
-            self.ready.append((None, event))
+            if not (self._owes_reset and isinstance(event, events.ModelRequested)):
+                self.ready.append((None, event))
+
+    def void_shown_text(self) -> None:
+        """The worker has died, and what it streamed last was never saved."""
+        if self._owes_reset or self._shown.whole():
+            self._shown, self._owes_reset = Draft(), True
+            self._pay_reset(journal.now())
+
+    def _look_for_turn(self, entry: journal.Entry) -> None:
+        announced = self._apply(entry)
+        if not (isinstance(entry, journal.TurnStarted) and entry.at == self.awaited_turn):
+            if isinstance(entry, journal.AttemptFailed) and entry.discarded:
+                self._lost_text = announced[0]
+            elif not isinstance(entry, journal.StepClosed | journal.ChildRecorded):
+                self._lost_text = None
+            return
+        self.awaited_turn = None
+        if self._lost_text is None:
+            self.ready += self._numbered(announced)
+        else:
+            # It takes over from a worker that died in mid-answer, whose text the reader may show.
+            self.ready += ((None, announced[0]), (str(self.position), self._lost_text))
 
     def _next_entry(self) -> journal.Entry:
         return journal.decode_entries([self.unplayed.popleft()], self.position)[0]
@@ -115,11 +137,9 @@ class Playback:
         announced = apply_and_announce(self.state, entry)
         if isinstance(entry, journal.TurnStarted):
             self._past_turns.add(self.turn)
-            self.turn, self._stored, self._serial = entry.at, 0, 0
-        self._stored += len(announced)
-        if isinstance(entry, journal.TurnStarted) and self._attempt_is_open:
-            # A worker died in mid-answer, and what it streamed was never saved.
-            announced.append(events.ResponseReset(**self._fields(entry.at)))
+            self.turn, self._stored, self._serial = entry.at, Tally(), 0
+        for event in announced:
+            self._stored.add(event)
         if isinstance(entry, journal.StepOpened | journal.TurnStarted | _ENDS_ATTEMPT):
             repeats = isinstance(entry, journal.AttemptFailed) and entry.delay_ms is not None
             self._attempt_is_open = repeats or isinstance(entry, journal.StepOpened)

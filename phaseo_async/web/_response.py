@@ -99,11 +99,11 @@ class EventStreamResponse(Response):
         self, scope: Scope, receive: Receive, send: Send, reading: anyio.CancelScope
     ) -> None:
         """Cancelling `reading` ends the body early, but in good order."""
-        connection = _Connection(send)
         exits = AsyncExitStack()
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(connection.watch, receive, tasks.cancel_scope)
+                connection = _Connection(send, tasks.cancel_scope)
+                tasks.start_soon(connection.watch, receive)
                 try:
                     events = await exits.enter_async_context(self._source)
                 except AgentError as error:
@@ -111,13 +111,13 @@ class EventStreamResponse(Response):
                     await refusal(scope, receive, send)
                 else:
                     await connection.start(self.status_code, self.raw_headers)
-                    tasks.start_soon(connection.keep_alive, self._heartbeat, tasks.cancel_scope)
+                    tasks.start_soon(connection.keep_alive, self._heartbeat)
                     with reading:
                         await self._pump(events, connection)
                     await connection.finish()
                 tasks.cancel_scope.cancel()
-        except* OSError:
-            pass  # How servers that follow ASGI 2.4 report a disconnect.
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from group.exceptions[0].__cause__
         finally:
             with anyio.CancelScope(shield=True):
                 await exits.aclose()
@@ -162,7 +162,10 @@ class _StreamEvents:
 
 
 class _Connection:
-    def __init__(self, send: Send) -> None:
+    """Cancels `response` once the client has gone, or has stopped reading."""
+
+    def __init__(self, send: Send, response: anyio.CancelScope) -> None:
+        self._response = response
         self._finished = False
         self._send = send
         self._lock = anyio.Lock(fast_acquire=True)
@@ -179,12 +182,12 @@ class _Connection:
         self._finished = True
         await self._write({"type": "http.response.body", "body": b""})
 
-    async def watch(self, receive: Receive, response: anyio.CancelScope) -> None:
+    async def watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        response.cancel()
+        self._response.cancel()
 
-    async def keep_alive(self, interval: float, response: anyio.CancelScope) -> None:
+    async def keep_alive(self, interval: float) -> None:
         while True:
             await anyio.sleep_until(self._written_at + interval)
             if self._finished:
@@ -193,11 +196,14 @@ class _Connection:
                 with anyio.move_on_after(STALLED_AFTER) as waiting:
                     await self.write(_HEARTBEAT)
                 if waiting.cancelled_caught:
-                    response.cancel()
+                    self._response.cancel()
 
     async def _write(self, message: Message) -> None:
         async with self._lock:
-            await self._send(message)
+            try:
+                await self._send(message)
+            except OSError:  # How servers that follow ASGI 2.4 report a disconnect.
+                self._response.cancel()
         self._written_at = anyio.current_time()
 
 
