@@ -11,6 +11,10 @@ from .schema import plain_or_invalid
 from .state import RunState
 
 DEFAULT_REJECTION = "Tool call rejected by human"
+_MISSING = {
+    "approval": "Missing approval decision for tool call",
+    "output": "Missing output for tool call",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,8 +79,7 @@ def check_answers(
     for call_id, waiting in pending.items():
         needed = "approval" if waiting.kind == "approval" else "output"
         if call_id not in given or given[call_id].kind not in (needed, "rejection"):
-            what = "approval decision" if needed == "approval" else "output"
-            raise AgentStateError(f"Missing {what} for tool call {call_id}", code="missing_answer")
+            raise AgentStateError(f"{_MISSING[needed]} {call_id}", code="missing_answer")
     _check_review(state, pause, accept=accept, has_input=has_input)
 
     expired = pause and pause.expires_at and now() > pause.expires_at

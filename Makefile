@@ -1,0 +1,55 @@
+# Each target does its own set-up, in environments beside this file.
+PYTHON ?= python3
+TESTS ?=
+ARGS ?=
+
+DEV := .venv/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo serve test lint format model fleet bench clean
+
+demo: .venv-demo/ready
+	@.venv-demo/bin/phaseo-async demo $(ARGS)
+
+serve: .venv-demo/ready-web
+	@.venv-demo/bin/phaseo-async serve $(ARGS)
+
+test: .venv/ready
+	$(DEV)/python -m pytest $(TESTS) $(ARGS)
+
+lint: .venv/ready
+	$(DEV)/ruff check
+	$(DEV)/ruff format --check
+	$(DEV)/mypy
+	$(DEV)/lint-imports
+
+format: .venv/ready
+	$(DEV)/ruff check --fix-only --quiet
+	$(DEV)/ruff format
+
+model:
+	$(PYTHON) scripts/local_model.py setup
+
+fleet: .venv/ready
+	$(DEV)/python scripts/local_fleet.py $(ARGS)
+
+bench: .venv/ready
+	$(DEV)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .venv-* dist
+
+.venv-demo/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python $(INSTALL) --editable .
+	@touch $@
+
+.venv-demo/ready-web: .venv-demo/ready
+	.venv-demo/bin/python $(INSTALL) --editable '.[web]'
+	@touch $@
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(DEV)/python $(INSTALL) 'pip>=25.1'
+	$(DEV)/python $(INSTALL) --group dev --editable '.[aiohttp,mcp,otel,postgres,temporal,web]'
+	@touch $@
