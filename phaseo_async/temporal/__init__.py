@@ -1,11 +1,9 @@
 """Run agents on a fleet of Temporal workers. It needs the `temporal` extra."""
 
-from .. import AgentConfigError
-
 try:
     import temporalio  # noqa: F401
 except ImportError as error:
-    raise AgentConfigError(
+    raise ImportError(
         "phaseo_async.temporal needs temporalio: pip install 'phaseo-async[temporal]'"
     ) from error
 

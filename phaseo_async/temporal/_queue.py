@@ -128,11 +128,16 @@ class Queue:
 
 
 def unavailable(client: Client, why: str) -> AgentError:
-    return AgentError(f"Cannot reach {_server(client)}: {why}", code="temporal_unavailable")
+    return AgentError(f"Cannot reach {_server(client)}: {_brief(why)}", code="temporal_unavailable")
 
 
 def refused(client: Client, why: str) -> AgentError:
-    return AgentError(f"{_server(client)} refused: {why}", code="temporal_refused")
+    return AgentError(f"{_server(client)} refused: {_brief(why)}", code="temporal_refused")
+
+
+def _brief(why: str) -> str:
+    """The SDK's Rust core can add a hundred lines of its own stack."""
+    return " ".join(why.partition("Stack backtrace:")[0].split())
 
 
 def _server(client: Client) -> str:

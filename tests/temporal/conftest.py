@@ -1,15 +1,12 @@
 import uuid
-from contextlib import asynccontextmanager
 
-import anyio
 import pytest
 from temporalio.client import Client
 
 from phaseo_async.stores import PostgresStore
-from phaseo_async.temporal import AgentWorker, RemoteAgent
-from tests.stores.postgres import postgres, postgres_dsn  # noqa: F401
+from tests.stores.postgres import postgres  # noqa: F401
 from tests.temporal.server import Temporal
-from tests.temporal.support import LEASE, PATIENCE
+from tests.temporal.support import LEASE, Fleet
 
 
 @pytest.fixture
@@ -31,44 +28,25 @@ async def client(temporal_server):
 
 
 @pytest.fixture
-async def store(postgres_dsn):  # noqa: F811
+def postgres_dsn(postgres):  # noqa: F811
+    """An empty schema, which is far quicker to make and to remove than a database."""
+    import psycopg
+
+    postgres.start()
+    schema = f"test_{uuid.uuid4().hex}"
+    with psycopg.connect(postgres.dsn(), autocommit=True) as connection:
+        connection.execute(f"CREATE SCHEMA {schema}")
+    return f"{postgres.dsn()}?options=-csearch_path%3D{schema}"
+
+
+@pytest.fixture
+async def store(postgres_dsn):
     async with PostgresStore(postgres_dsn, lease=LEASE) as store:
         yield store
 
 
 @pytest.fixture
-async def fleet(client, store, postgres_dsn):  # noqa: F811
+async def fleet(client, store, postgres_dsn):
     # With a store of its own, a worker in this process is as far away as one in another.
     async with PostgresStore(postgres_dsn, lease=LEASE) as workers_store:
         yield Fleet(client, store, workers_store)
-
-
-class Fleet:
-    """A test's own task queues, with workers in the test's process."""
-
-    def __init__(self, client, store, workers_store):
-        self.name = uuid.uuid4().hex
-        self.client = client
-        self.store = store
-        self.workers_store = workers_store
-
-    def remote(self, agent, **options):
-        options = {"fleet": self.name, "state": self.store, "timeout": PATIENCE, **options}
-        return RemoteAgent(self.client, agent, **options)
-
-    @asynccontextmanager
-    async def worker(self, agents, **options):
-        options = {"fleet": self.name, "state": self.workers_store, **options}
-        worker = AgentWorker(self.client, agents, **options)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(worker.run)
-            yield worker
-            worker.drain()
-
-    @asynccontextmanager
-    async def serving(self, agent, **options):
-        async with self.worker(agent, **options):
-            yield self.remote(agent)
-
-    def workflow(self, run):
-        return self.client.get_workflow_handle(f"{self.name}/{run.agent_id}/{run.run_id}")

@@ -1,11 +1,45 @@
 import inspect
+import uuid
+from contextlib import asynccontextmanager
 
 import anyio
 
 from phaseo_async import ResponseReset, StepStarted, TextDelta
+from phaseo_async.temporal import AgentWorker, RemoteAgent
 
 LEASE = 3
 PATIENCE = 90
+
+
+class Fleet:
+    """A test's own task queues, with workers in the test's process."""
+
+    def __init__(self, client, store, workers_store):
+        self.name = uuid.uuid4().hex
+        self.client = client
+        self.store = store
+        self.workers_store = workers_store
+
+    def remote(self, agent, **options):
+        options = {"fleet": self.name, "state": self.store, "timeout": PATIENCE, **options}
+        return RemoteAgent(self.client, agent, **options)
+
+    @asynccontextmanager
+    async def worker(self, agents, **options):
+        options = {"fleet": self.name, "state": self.workers_store, **options}
+        worker = AgentWorker(self.client, agents, **options)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(worker.run)
+            yield worker
+            worker.drain()
+
+    @asynccontextmanager
+    async def serving(self, agent, **options):
+        async with self.worker(agent, **options):
+            yield self.remote(agent)
+
+    def workflow(self, run):
+        return self.client.get_workflow_handle(f"{self.name}/{run.agent_id}/{run.run_id}")
 
 
 async def eventually(condition):
@@ -27,6 +61,11 @@ async def reaches(store, run_id, status):
 
     await eventually(has_status)
     return await store.load(run_id)
+
+
+async def has_timer(workflow):
+    events = (await workflow.fetch_history()).events
+    return events[-1].HasField("timer_started_event_attributes")
 
 
 def pending_ids(run):

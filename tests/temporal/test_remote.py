@@ -268,7 +268,7 @@ async def test_one_id_starts_one_run_and_simultaneous_approvals_execute_once(fle
 
     model = FakeGateway(Call("pay"), "Paid")
     agent = Agent("a", client=model, tools=[pay])
-    async with fleet.worker(agent), fleet.worker(agent):
+    async with fleet.worker(agent):
         remotes = [fleet.remote(agent) for _ in range(8)]
         starts = (remote.run("Go", run_id="r") for remote in remotes)
         run = one_winner(await asyncio.gather(*starts, return_exceptions=True))

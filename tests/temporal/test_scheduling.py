@@ -9,7 +9,7 @@ from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from phaseo_async import Agent, AgentConflictError, AgentStateError, AgentStoreError, tool
 from phaseo_async.stores import PostgresStore
 from phaseo_async.testing import Call, FakeGateway, Stall
-from tests.temporal.support import LEASE, eventually, last_text, pending_ids, reaches
+from tests.temporal.support import LEASE, eventually, has_timer, last_text, pending_ids, reaches
 
 pytestmark = pytest.mark.anyio
 
@@ -25,11 +25,6 @@ class Meddled(PostgresStore):
     async def append(self, *arguments, **keywords):
         await self.before_append()
         return await super().append(*arguments, **keywords)
-
-
-async def has_timer(workflow):
-    events = (await workflow.fetch_history()).events
-    return events[-1].HasField("timer_started_event_attributes")
 
 
 async def test_a_paused_run_holds_no_worker(fleet):
@@ -72,10 +67,15 @@ async def test_a_review_has_no_timer(fleet):
 
 async def test_a_timer_leaves_a_cancelled_run_alone(fleet):
     model = FakeGateway(Call("pay"), "Never")
-    async with fleet.serving(Agent("a", client=model, tools=[pay], pause_ttl=5)) as remote:
-        await remote.run("Go", run_id="r")
-        await eventually(lambda: has_timer(fleet.client.get_workflow_handle(f"{fleet.name}/a/r")))
-        await fleet.workflow(await remote.cancel("r")).result()
+    agent = Agent("a", client=model, tools=[pay], pause_ttl=0.1)
+    remote = fleet.remote(agent)
+
+    async def cancel_as_it_fires(run):
+        if run.pause:
+            await remote.cancel(run.run_id)
+
+    async with fleet.worker(agent, context=cancel_as_it_fires):
+        await fleet.workflow(await remote.run("Go", run_id="r")).result()
     assert ((await fleet.store.summary("r")).status, len(model.requests)) == ("cancelled", 1)
 
 

@@ -69,10 +69,10 @@ async def test_a_turn_may_wait_for_the_first_worker_and_a_reader_is_told_of_that
 
 async def test_a_worker_with_another_database_is_reported(fleet, postgres):
     agent = Agent("a", client=FakeGateway("Done"))
-    async with PostgresStore(postgres.new_database()) as other:
-        async with fleet.serving(agent, state=other) as remote:
-            with pytest.raises(AgentStoreError, match="must share one database") as raised:
-                await remote.run("Go", run_id="r")
+    other = PostgresStore(postgres.new_database())
+    async with other, fleet.serving(agent, state=other) as remote:
+        with pytest.raises(AgentStoreError, match="must share one database") as raised:
+            await remote.run("Go", run_id="r")
     assert (raised.value.code, raised.value.run_id) == ("store_not_shared", "r")
     async with fleet.worker(agent):
         assert (await remote.continue_run(run_id="r")).output == "Done"

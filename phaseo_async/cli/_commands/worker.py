@@ -9,7 +9,7 @@ import anyio
 
 from ... import AgentConfigError, AgentError
 from .._exit import Exit
-from .._load import AGENT_HELP, load_agent, load_object, open_context, open_store
+from .._load import AGENT_HELP, load_object, open_agent, open_context, open_store
 from .._terminal import print_note
 from . import Commands
 
@@ -55,14 +55,15 @@ def register(commands: Commands) -> None:
 
 
 async def _run(args: Namespace) -> int:
-    from ...temporal import AgentWorker
+    try:
+        from ...temporal import AgentWorker
+    except ImportError as error:
+        raise AgentConfigError(str(error)) from error
 
     if args.client and (args.address or args.namespace):
         raise AgentConfigError("--client has its own address and namespace")
-    agents = [load_agent(spec) for spec in args.agents]
     async with AsyncExitStack() as stack:
-        for agent in agents:
-            await stack.enter_async_context(agent)
+        agents = [await stack.enter_async_context(open_agent(spec)) for spec in args.agents]
         context = await _context_function(args, stack)
         client = await stack.enter_async_context(open_context(args.client)) or await _connect(args)
         worker = AgentWorker(
@@ -104,7 +105,8 @@ async def _connect(args: Namespace) -> "Client":
     except ValueError as error:
         raise AgentConfigError(f"Cannot use Temporal at {address}: {error}") from error
     except (RuntimeError, TimeoutError) as error:
-        message = f"Cannot reach Temporal at {address}: {str(error) or 'no answer'}"
+        why = str(error).partition("\n")[0] or "no answer"
+        message = f"Cannot reach Temporal at {address}: {why}"
         raise AgentError(message, code="temporal_unavailable") from error
 
 
