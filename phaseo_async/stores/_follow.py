@@ -12,8 +12,9 @@ from anyio.lowlevel import checkpoint
 
 from .._core import checks
 from .._core.errors import AgentError
-from .._core.events import Event, RunFailed, RunSuspended, TerminalEvent
+from .._core.events import Event, RunFailed, RunResumed, RunSuspended, TerminalEvent
 from .._core.journal import now
+from .._core.records import ACTIVE
 from ._base import not_found
 from ._broadcast import Broadcast, Mailbox
 from ._notes import ASK_EVERY, CATCH_UP, STAY, Note, decode_notes, notes_channel, requests_channel
@@ -44,7 +45,8 @@ def follow(
         after: The last event id that the reader saw, or a journal position.
         turn: The timestamp of a `run.started` or `run.resumed`, to get that turn alone.
         patience: Seconds to wait for a worker if the run does not exist yet, has nothing after
-            `after`, was suspended or has lost its worker. For fleets, which take runs up unasked.
+            `after`, was suspended or has lost its worker. For fleets, which take runs up unasked:
+            the `run.suspended` and `run.resumed` of such a handover are left out.
     """
     checks.check_number("patience", patience, 0)
     return Follower(store, run_id, after, turn, patience)
@@ -64,6 +66,7 @@ class Follower:
         self._store = store
         self._run_id = run_id
         self._after = None if after is None else parse_event_id(after)
+        self._turn = turn
         self._one_turn = turn is not None
         self._patience = patience
         self._playback = Playback(turn)
@@ -122,8 +125,18 @@ class Follower:
                     continue
                 self._finished = self._one_turn or item[0] is None or (self._at_end and not ready)
             self._suspension = None
-            return item
+            if not self._is_handover(item[1]):
+                return item
         raise StopAsyncIteration
+
+    def _is_handover(self, event: Event) -> bool:
+        """To a patient reader, a turn that another worker takes up is still the same turn."""
+        return (
+            isinstance(event, RunResumed)
+            and self._patience > 0
+            and event.previous_status in (*ACTIVE, "suspended")
+            and event.timestamp != self._turn
+        )
 
     @property
     def _at_end(self) -> bool:

@@ -27,7 +27,7 @@ class Readers:
         """End every stream, so that the server can stop. Clients resume on another worker."""
         self.dismissed = True
         for scope in self.reading:
-            scope.deadline = anyio.current_time() + _FAREWELL
+            scope.deadline = min(scope.deadline, anyio.current_time() + _FAREWELL)
 
 
 class RunResponse(EventStreamResponse):

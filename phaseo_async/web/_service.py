@@ -114,12 +114,10 @@ class AgentService:
         self._local.open(tasks)
         self._readers.dismissed = False
         if self._suspend_on_signal:
-
-            def signalled() -> None:
-                if self._exits is exits:
-                    tasks.start_soon(self.suspend)
-
-            exits.enter_context(on_shutdown_signal(signalled))
+            ending = anyio.Event()
+            tasks.start_soon(self._suspend_once, ending)
+            exits.callback(ending.set)
+            exits.enter_context(on_shutdown_signal(ending.set))
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -183,7 +181,8 @@ class AgentService:
             has_input = human_input not in (None, "", [])
             for action in _actions(run, answers=answers, has_input=has_input):
                 await self._access.require(caller, action, run)
-            if summary.live and run.status in _ACTIVE:
+            queued = bool(self._runner.patience) and run.status in (*_ACTIVE, "suspended")
+            if (summary.live and run.status in _ACTIVE) or (queued and has_input):
                 # Were it to pause for a review just now, a mere message would answer that.
                 raise Refusal(409, "run_conflict", "Another turn of this run is active")
             with self._reader(caller) as place:
@@ -255,6 +254,10 @@ class AgentService:
             )
             following = runs[limit - 1].run_id if len(runs) > limit else None
             return {"runs": [_summary_view(run) for run in runs[:limit]], "next": following}
+
+    async def _suspend_once(self, ending: anyio.Event) -> None:
+        await ending.wait()
+        await self.suspend()
 
     async def _summary(self, run_id: str) -> RunSummary:
         summary = await self.store.summary(run_id) if run_id.isprintable() else None

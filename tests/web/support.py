@@ -101,9 +101,10 @@ class Reader:
         self._chunks = response.aiter_bytes()
 
     async def read_until(self, condition):
-        while not condition(self.frames):
-            self.body += await anext(self._chunks)
-            self.frames = parse(self.body)
+        with anyio.fail_after(PATIENCE):  # Heartbeats keep httpx's own timeout from expiring.
+            while not condition(self.frames):
+                self.body += await anext(self._chunks)
+                self.frames = parse(self.body)
         return self.frames
 
     async def read_text(self, text):
@@ -113,7 +114,8 @@ class Reader:
         return await self.read_until(lambda frames: kind in types_of(frames))
 
     async def read_all(self):
-        self.body += b"".join([chunk async for chunk in self._chunks])
+        with anyio.fail_after(PATIENCE):
+            self.body += b"".join([chunk async for chunk in self._chunks])
         self.frames = parse(self.body)
         return self.frames
 

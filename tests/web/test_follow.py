@@ -273,7 +273,7 @@ async def test_patience_passes_over_a_suspension_that_is_taken_up(store):
             tasks.start_soon(relay, store, agent.continue_stream(run_id="r"))
             frames += await take(events)
     assert impatient[-1].type == "run.suspended"
-    assert "run.suspended" not in types_of(frames)
+    assert not {"run.suspended", "run.resumed"} & set(types_of(frames))
     assert (text_of(frames), frames[-1].type) == ("Whole.", "run.completed")
 
 
