@@ -1,0 +1,1 @@
+"""A FastAPI shop with a support chat."""
