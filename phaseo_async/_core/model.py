@@ -35,9 +35,9 @@ class ModelRequest(Struct, frozen=True, kw_only=True):
 
 
 class ModelDelta(Struct, frozen=True, gc=False):
-    """A fragment of text, of reasoning or of a call's arguments."""
+    """A fragment of text, of reasoning or of a call's arguments. A `reset` voids all before it."""
 
-    kind: Literal["text", "reasoning", "tool_call"]
+    kind: Literal["text", "reasoning", "tool_call", "reset"]
     text: str
     tool_call_id: str = ""
     tool_name: str = ""

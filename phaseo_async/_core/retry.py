@@ -1,7 +1,7 @@
 """When a failed model request is repeated."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from .checks import check_callable, check_count, check_number
@@ -24,7 +24,7 @@ class ModelRetry:
     backoff: float = 0.25
     max_backoff: float = 30
     deadline: float | None = 120
-    retry_on: Callable[[AgentError], bool] | None = None
+    retry_on: Callable[[AgentError], bool | Awaitable[bool]] | None = None
     after_output: bool = False
 
     def __post_init__(self) -> None:

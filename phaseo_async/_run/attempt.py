@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any, TypeVar
 
 from .._core import events
-from .._core.errors import AgentError, AgentGatewayError, describe, unwrapped
+from .._core.errors import AgentError, AgentGatewayError, AgentStreamError, describe, unwrapped
 from .._core.history import unused_id
 from .._core.journal import AttemptFailed, now
 from .._core.model import ModelDelta, ModelRequest, ModelResponse, truncated
@@ -44,14 +44,17 @@ class Attempt:
     @property
     def repeatable(self) -> bool:
         """Whether a repeat would leave the stream's iterator with the right text."""
+        after_output = self._turn.settings.model_retry.after_output
+        return not self._shown or (after_output and self._turn.recorder.shows(events.ResponseReset))
+
+    @property
+    def _shown(self) -> bool:
         shows = self._turn.recorder.shows
-        shown = (
+        return bool(
             (self._text and shows(events.TextDelta))
             or (self._reasoning and shows(events.ReasoningDelta))
             or (self._streamed_call and shows(events.ToolCallDelta))
         )
-        after_output = self._turn.settings.model_retry.after_output
-        return not shown or (after_output and shows(events.ResponseReset))
 
     async def run(self) -> ModelResponse:
         try:
@@ -85,6 +88,8 @@ class Attempt:
         async for part in parts:
             if isinstance(part, ModelResponse):
                 response = part
+            elif part.kind == "reset":
+                self._void()
             elif part.kind != "text":
                 self._pass_on(part)
             else:
@@ -109,6 +114,17 @@ class Attempt:
         if wants_partial and emit is not None:
             self._pass_partial_on("", final=True)
         return response
+
+    def _void(self) -> None:
+        recorder = self._turn.recorder
+        if self._shown and not recorder.shows(events.ResponseReset):
+            raise AgentStreamError("The model withdrew output that this iterator cannot take back")
+        if self.streamed:
+            recorder.emit(events.ResponseReset(**self._turn.event_fields()))
+        self._text.clear()
+        self._reasoning.clear()
+        self._streamed_call, self._partial = False, None
+        self._parsed_length = self._length = 0
 
     def _pass_on(self, delta: ModelDelta) -> None:
         turn = self._turn

@@ -1,6 +1,7 @@
 """One call from end to end: open the turn, run the loop, save the ending, tell everyone."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -9,7 +10,7 @@ from anyio.abc import TaskGroup
 from .._core.announce import terminal_event
 from .._core.errors import AgentConfigError, AgentConflictError, AgentError, describe
 from .._core.journal import now
-from .._core.result import RunResult, snapshot
+from .._core.result import RunResult, entries_of, snapshot
 from .._core.state import RunState
 from .call import Call, Continuation
 from .channel import Channel
@@ -31,23 +32,24 @@ class Conductor:
     """Leaves a `result`, an `error` or both. A refusal is raised instead, with no event."""
 
     def __init__(self, call: Call, control: Control) -> None:
-        self._call = call
+        self.call = call
+        self.choose: Callable[[], Awaitable[Call | RunResult[Any] | None]] | None = None
         self._control = control
         self.result: RunResult[Any] | None = None
         self.error: BaseException | None = None
 
     async def run(self) -> None:
-        control, settings = self._control, self._call.settings
+        control, settings = self._control, self.call.settings
         began = now()
-        client = settings.client or self._call.agent.default_client()
+        client = settings.client or self.call.agent.default_client()
         if settings.on_event is not None:
             control.observer = Channel()
-        recorder = await open_turn(self._call, control)
+        recorder = await self._open()
         turn = Turn(
-            agent=self._call.agent,
+            agent=self.call.agent,
             settings=settings,
             client=client,
-            context=self._call.context,
+            context=self.call.context,
             control=control,
             recorder=recorder,
             state=recorder.state,
@@ -64,20 +66,29 @@ class Conductor:
                     await self._let_observer_finish()
                     helpers.cancel_scope.cancel()
         finally:
-            await capture(self._call, self.result, self.error, began, control.reader is not None)
+            await capture(self.call, self.result, self.error, began, control.reader is not None)
+
+    async def _open(self) -> Recorder:
+        chosen = await self.choose() if self.choose else None
+        if isinstance(chosen, RunResult):
+            recorder = Recorder(RunState.of(entries_of(chosen)), self._control, None)
+            recorder.output = chosen.output
+            return recorder
+        self.call = chosen or self.call
+        return await open_turn(self.call, self._control)
 
     async def _save_opening(self, recorder: Recorder) -> bool:
         """Returns whether there is anything to run."""
         state = recorder.state
         if state.ending is not None:
             ids = {"run_id": state.run_id, "agent_id": state.agent_id, "timestamp": state.ending.at}
-            recorder.emit(terminal_event(state.ending, ids, 0))
+            recorder.emit(terminal_event(state.ending, ids, max(len(state.steps) - 1, 0)))
             self._settle(recorder, None)
             return False
         try:
             await self._save(recorder)
         except AgentError as error:
-            if isinstance(self._call.opening, Continuation):
+            if isinstance(self.call.opening, Continuation):
                 error.result = snapshot(RunState.of(state.entries[: recorder.opened_at]))
                 raise
             if isinstance(error, AgentConflictError):
@@ -90,7 +101,7 @@ class Conductor:
         return True
 
     def _start_helpers(self, helpers: TaskGroup, recorder: Recorder, goes_on: bool) -> None:
-        control, on_event = self._control, self._call.settings.on_event
+        control, on_event = self._control, self.call.settings.on_event
         if control.observer is not None and on_event is not None:
             helpers.start_soon(observe, control.observer, on_event, name="on_event")
         if goes_on and isinstance(recorder.writer, StoreWriter):

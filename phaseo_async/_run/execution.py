@@ -27,6 +27,8 @@ from .sorting import Job
 from .subagent import ChildWaiting, SubAgent
 from .turn import Turn
 
+_WITHHELD = "Tool handler failed."
+
 
 async def execute(turn: Turn, job: Job) -> BaseException | None:
     """Run a job and record its outcome. Returns what must fail the run, if anything."""
@@ -58,13 +60,16 @@ def record_failure(
     turn: Turn, call: OpenCall, error: AgentError, text: str, job: Job | None = None
 ) -> bool:
     """Give a call its error as a result. Returns whether the policy is to fail the run."""
-    shortened = _shortened(turn, text)
+    # A timeout, or a call that could not start, is told in our own words and hides nothing.
+    is_tools_own = job is not None and not isinstance(error, AgentTimeoutError)
+    withheld = is_tools_own and not turn.settings.expose_tool_errors
+    sent = _WITHHELD if withheld else _shortened(turn, text)
     turn.recorder.record(
         CallFinished(
             call_id=call.call.id,
             outcome="failed",
             error=text,
-            content=None if shortened is None else error_content(shortened),
+            content=None if sent is None else error_content(sent),
             progress=tuple(job.progress.values) if job else (),
         )
     )

@@ -7,7 +7,7 @@ take the whole event loop down.
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -43,6 +43,13 @@ class Host:
         self._ended: anyio.Event | None = None
         self._task: asyncio.Task[None] | None = None
         self._pulling = False
+
+    def defer_to(self, choose: Callable[[], Awaitable["Host | RunResult[Any] | None"]]) -> None:
+        async def chosen_call() -> Call | RunResult[Any] | None:
+            chosen = await choose()
+            return chosen._conductor.call if isinstance(chosen, Host) else chosen
+
+        self._conductor.choose = chosen_call
 
     def attach_reader(self, wanted: Any) -> Channel:
         if self.control.reader is not None or self._ended is not None:

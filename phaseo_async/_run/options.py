@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     output_retries: int
     partial_output: bool
     on_tool_error: ErrorPolicy
+    expose_tool_errors: bool
     tool_concurrency: int
     max_tool_output_chars: int | None
     pause_ttl: float | None
@@ -71,6 +72,7 @@ class Settings:
     output_retries: int = 0
     partial_output: bool = False
     on_tool_error: ErrorPolicy = "fail-run"
+    expose_tool_errors: bool = True
     tool_concurrency: int = 8
     max_tool_output_chars: int | None = None
     pause_ttl: float | None = None
@@ -162,6 +164,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "output_retries": partial(checks.check_count, minimum=0),
     "partial_output": partial(_instance, kind=bool, what="True or False"),
     "on_tool_error": partial(checks.check_choice, choices=ERROR_POLICIES),
+    "expose_tool_errors": partial(_instance, kind=bool, what="True or False"),
     "tool_concurrency": partial(checks.check_count, minimum=1),
     "max_tool_output_chars": partial(checks.check_count, minimum=1),
     "pause_ttl": checks.check_seconds,

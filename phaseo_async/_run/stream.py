@@ -1,6 +1,6 @@
 """What `stream` and `continue_stream` return, and the iterators over it."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
@@ -77,6 +77,23 @@ class RunStream(Generic[Output_co]):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+    def _unless(
+        self, choose: "Callable[[bool], Awaitable[RunStream[Output_co] | RunResult[Any] | None]]"
+    ) -> Self:
+        """For a plain method that must read something to know which call it stands for.
+
+        `choose` runs before the call begins, is told whether the stream has an iterator, and may
+        refuse. It returns `None` to go ahead, an unstarted stream of the same run and options to
+        make that call, or a result to end with.
+        """
+
+        async def chosen_host() -> Host | RunResult[Any] | None:
+            chosen = await choose(self._host.control.reader is not None)
+            return chosen._host if isinstance(chosen, RunStream) else chosen
+
+        self._host.defer_to(chosen_host)
+        return self
 
 
 def live_runs() -> list[RunStream[Any]]:

@@ -42,13 +42,27 @@ class Exchange:
         self._socket: Any = None
         self._connected = self._sent = False
 
+    @property
+    def sent(self) -> bool:
+        """Whether any of the request may have reached the server."""
+        return self._sent
+
     async def send(
-        self, method: str, url: httpx.URL, headers: httpx.Headers, body: bytes | None = None
+        self,
+        method: str,
+        url: httpx.URL,
+        headers: httpx.Headers,
+        body: bytes | None = None,
+        *,
+        once: bool = False,
     ) -> httpx.Response:
-        """Wait for the response's headers. Raises `AgentGatewayError` if none come."""
+        """Wait for the response's headers. Raises `AgentGatewayError` if none come.
+
+        With `once`, the request takes a new connection, so that it never has to be sent again.
+        """
         try:
             try:
-                response = await self._attempt(method, url, headers, body, fresh=False)
+                response = await self._attempt(method, url, headers, body, fresh=once)
             except _HUNG_UP:
                 if self._connected or not self._sent:
                     raise
