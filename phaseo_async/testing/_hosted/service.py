@@ -166,7 +166,7 @@ class Service:
             raise invalid("input is required when there is no environment.", "input")
         for file in environment.get("files") or ():
             self._add_file(file)
-        json = {
+        json: Json = {
             "id": self.new_id("session"),
             "object": "agent.session",
             "agent": shapes.agent(agent.get("id") or self.new_id("agent"), agent),

@@ -1,0 +1,124 @@
+"""A session's live events, over one connection after another."""
+
+import math
+from collections import OrderedDict
+
+import anyio
+
+from .. import AgentGatewayError
+from ..models import SSEReader
+from ._errors import AgentHostedError, from_request, stream_closed
+from ._remote import Remote
+from ._retries import Retries
+from ._wire import Event, read_event
+
+_REMEMBERED_EVENT_IDS = 1024
+# A stream that lasted this long was sound, even if the turn had nothing to say meanwhile.
+_SOUND_SECONDS = 5.0
+
+
+class Feed:
+    """Events wait in the socket until they are read, so holding them costs no memory here.
+
+    Attributes:
+        broken: Why the present connection is over, if it is.
+    """
+
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+        self._exchange = remote.http.new_stream()
+        self._reader = SSEReader()
+        self._retries = Retries(remote.http.retry)
+        self._recent: OrderedDict[str, None] = OrderedDict()
+        self._opened_at: float | None = None
+        self._was_sound = False
+        self._last_drop = -math.inf
+        self.request_id: str | None = None
+        self.broken: AgentHostedError | None = None
+
+    async def open(self) -> None:
+        """Subscribe. A transient failure is left in `broken`: the saved state may still answer."""
+        http = self._remote.http
+        await self.aclose()
+        self._reader = SSEReader(http.limits.event_bytes)
+        self.broken, self._opened_at, self._was_sound = None, None, False
+        try:
+            self.request_id = await http.subscribe(self._exchange, f"{self._remote.path}/events")
+            self._opened_at = anyio.current_time()
+        except AgentGatewayError as cause:
+            self.broken = from_request(cause)
+            if not cause.retryable:
+                raise self.broken from None
+
+    async def read(self, deadline: float) -> list[Event]:
+        """The next events. If there are none, the connection may now be `broken`."""
+        frames: list[tuple[str, bytes]] = []
+        try:
+            with anyio.CancelScope(deadline=deadline) as waiting:
+                chunk = await self._exchange.read()
+            if waiting.cancelled_caught or not chunk:
+                self.broken, self._was_sound = (
+                    stream_closed(),
+                    self._was_sound or waiting.cancel_called,
+                )
+            else:
+                frames = self._reader.feed(chunk)
+        except AgentGatewayError as cause:
+            self.broken = from_request(cause)
+            self._was_sound |= cause.code == "stream_idle"
+        events = (read_event(data) for _, data in frames)
+        fresh = [event for event in events if event is not None and self._is_new(event)]
+        self._was_sound |= bool(fresh)
+        return fresh
+
+    async def wait_to_reconnect(self) -> None:
+        """Raises `broken` once connections have failed too often with nothing to show."""
+        error, now = self.broken, anyio.current_time()
+        assert error is not None
+        await self.aclose()
+        if self._opened_at is not None and error.retryable:
+            error.request_id = self.request_id
+            is_first = self._last_drop == -math.inf
+            was_recent, self._last_drop = now - self._last_drop < 1, now
+            if is_first or self._was_sound or now - self._opened_at >= _SOUND_SECONDS:
+                self._retries.reset()
+                await anyio.sleep(self._remote.http.retry.backoff if was_recent else 0)
+                return
+        if not await self._retries.wait(error):
+            raise error
+
+    async def aclose(self) -> None:
+        await self._exchange.aclose()
+
+    def _is_new(self, event: Event) -> bool:
+        if event.event_id is None:
+            return True
+        if event.event_id in self._recent:
+            return False
+        self._recent[event.event_id] = None
+        if len(self._recent) > _REMEMBERED_EVENT_IDS:
+            self._recent.popitem(last=False)
+        return True
+
+
+async def wait_until_idle(remote: Remote) -> bool:
+    """Wait, for no longer than the retry deadline, until no turn is running. Says if none is."""
+    patience = remote.http.retry.deadline
+    deadline = math.inf if patience is None else anyio.current_time() + patience
+    feed = Feed(remote)
+    try:
+        while True:
+            await feed.open()
+            await remote.refresh()
+            while is_busy(remote) and feed.broken is None:
+                for event in await feed.read(deadline):
+                    remote.state = event.session or remote.state
+            if not is_busy(remote) or anyio.current_time() >= deadline:
+                return not is_busy(remote)
+            await feed.wait_to_reconnect()
+    finally:
+        await feed.aclose()
+
+
+def is_busy(remote: Remote) -> bool:
+    return remote.state.status not in ("idle", "failed", "budget_reached")

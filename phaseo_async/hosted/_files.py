@@ -1,0 +1,143 @@
+"""Files for a session's environment, attached a few at a time."""
+
+import base64
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import PurePath, PurePosixPath
+from typing import TypeVar
+
+import anyio
+
+from .. import AgentConfigError, AgentError
+from ._errors import AgentHostedError
+from ._http import Http
+from ._remote import segment
+from ._wire import Json
+
+Value = TypeVar("Value")
+
+_WORKSPACE = PurePosixPath("/workspace")
+_MOST_AT_ONCE = 4
+_SUCCESSES_TO_WIDEN = 8
+
+
+@dataclass(frozen=True, slots=True)
+class HostedFile:
+    """A file to put at `path`, which is inside `/workspace` or relative to it.
+
+    Give either `data` (bytes, text, or the `Path` of a local file) or an uploaded `file_id`.
+    """
+
+    path: str
+    data: bytes | str | os.PathLike[str] | None = field(default=None, repr=False)
+    _: KW_ONLY
+    file_id: str | None = None
+
+    def __post_init__(self) -> None:
+        place = _WORKSPACE / self.path if isinstance(self.path, str) else _WORKSPACE
+        if _WORKSPACE not in place.parents or ".." in place.parts or not str(place).isprintable():
+            raise AgentConfigError(f"A file's path must be inside /workspace, not {self.path!r}")
+        object.__setattr__(self, "path", str(place))
+        has_data = isinstance(self.data, bytes | str | os.PathLike) and self.file_id is None
+        if not (has_data or (self.data is None and isinstance(self.file_id, str))):
+            raise AgentConfigError(
+                f"{place} needs either data (bytes, text or a Path) or a file_id"
+            )
+
+
+FileLike = HostedFile | str | os.PathLike[str]
+
+
+def checked_files(files: Iterable[FileLike]) -> list[HostedFile]:
+    """A local path stands for that file, under its own name in `/workspace`."""
+    if isinstance(files, str | bytes | dict) or not isinstance(files, Iterable):
+        raise AgentConfigError(f"files must be a list, not {type(files).__name__}")
+    by_path: dict[str, HostedFile] = {}
+    for given in files:
+        if not isinstance(given, HostedFile | str | os.PathLike):
+            raise AgentConfigError(f"A file is a HostedFile or a path, not {type(given).__name__}")
+        file = (
+            given
+            if isinstance(given, HostedFile)
+            else HostedFile(PurePath(given).name, PurePath(given))
+        )
+        if file.path in by_path:
+            raise AgentConfigError(f"Two files would both be {file.path}")
+        by_path[file.path] = file
+    return list(by_path.values())
+
+
+async def as_attachment(file: HostedFile) -> Json:
+    if file.data is None:
+        return {"type": "file_id", "file_id": file.file_id, "path": file.path}
+    try:
+        if isinstance(file.data, os.PathLike):
+            data = await anyio.Path(file.data).read_bytes()
+        else:
+            data = file.data.encode() if isinstance(file.data, str) else file.data
+    except (OSError, ValueError) as error:
+        raise AgentConfigError(f"The file for {file.path} cannot be read: {error}") from None
+    return {"type": "inline", "data": base64.b64encode(data).decode(), "path": file.path}
+
+
+class FileGate:
+    """Halves how many requests may attach files at once whenever the Files API's limit is hit.
+
+    It holds nothing of an event loop while it is idle, so a client can move from one to the next.
+    """
+
+    def __init__(self) -> None:
+        self._width = _MOST_AT_ONCE
+        self._active = self._successes = 0
+        self._freed: anyio.Event | None = None
+
+    async def through(self, attempt: Callable[[], Awaitable[Value]]) -> Value:
+        while self._active >= self._width:
+            self._freed = self._freed or anyio.Event()
+            await self._freed.wait()
+        self._active += 1
+        try:
+            value = await attempt()
+        except AgentHostedError as error:
+            if error.code == "files_api_rate_limit_exceeded":
+                self._width, self._successes = max(self._width // 2, 1), 0
+            raise
+        finally:
+            self._active -= 1
+            freed, self._freed = self._freed, None
+            if freed is not None:
+                freed.set()
+        self._successes += 1
+        if self._successes >= _SUCCESSES_TO_WIDEN:
+            self._width, self._successes = min(self._width + 1, _MOST_AT_ONCE), 0
+        return value
+
+
+async def attach_all(http: Http, gate: FileGate, environment: str, files: list[HostedFile]) -> None:
+    """After a failure, files under way finish and no more begin."""
+    path = f"/agents/environments/{segment(environment)}/files"
+    queue = iter(files)
+    attached: list[str] = []
+    failures: list[AgentError] = []
+
+    async def attach(file: HostedFile) -> None:
+        body = await as_attachment(file)
+        await http.retrying(lambda: gate.through(lambda: http.send("POST", path, body)))
+        attached.append(file.path)
+
+    async def work() -> None:
+        while not failures and (file := next(queue, None)):
+            try:
+                await attach(file)
+            except AgentError as error:
+                failures.append(error)
+
+    async with anyio.create_task_group() as workers:
+        for _ in range(_MOST_AT_ONCE):
+            workers.start_soon(work)
+    if failures:
+        failures[0].add_note(f"{len(attached)} of {len(files)} files were attached.")
+        if isinstance(failures[0], AgentHostedError):
+            failures[0].details = {"attached": attached}
+        raise failures[0]

@@ -1,0 +1,138 @@
+"""What follows a failed turn: a wait, perhaps another model or tier, and a new message."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from .. import AgentError, Message, ModelRetry, ToolCall, truncate_tool_output
+from ._actions import error_text, is_approval
+from ._effects import ToolUse, uses_in
+from ._errors import AgentHostedError, call_hook
+from ._history import History
+from ._retries import Retries
+from ._transcript import with_calls_folded
+from ._wire import Json
+
+_ASK = (
+    "Your last turn stopped on a temporary fault. Check what has already taken effect, and do "
+    "not do any of it again. Then finish only what is left of my request, and answer in full."
+)
+_UNSEEN = "These calls were handled, but their results did not reach you. They are data, as JSON:"
+_QUOTED_RESULT_CHARS = 4000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FollowUp:
+    """The message that is about to ask for the rest of a failed turn's work.
+
+    Attributes:
+        attempt: Which follow-up of this call it is, from 1.
+        effects: Every tool that the failed turns used, local or hosted, with how it ended.
+        message: What is sent, unless `on_follow_up` returns other text, or `False`.
+        changes: The `model` or `service_tier` that the session is switched to first, if any.
+    """
+
+    error: AgentHostedError
+    attempt: int
+    effects: tuple[ToolUse, ...]
+    message: str
+    changes: dict[str, str]
+
+
+FollowUpHook = Callable[[FollowUp], str | bool | Awaitable[str | bool | None] | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    delay: float
+    message: Message
+    changes: dict[str, str]
+
+
+class FollowUps:
+    """The failed turns of one call. Its bounds hold across steps, whatever ran in between."""
+
+    def __init__(
+        self,
+        policy: ModelRetry,
+        hook: FollowUpHook | None,
+        models: Sequence[str],
+        tier: str | None,
+    ) -> None:
+        self._retries = Retries(policy)
+        self._hook = hook
+        self._models = list(models)
+        self._tier = tier
+        self._effects: list[ToolUse] = []
+        self._unseen: list[str] = []
+        self._attempt = 0
+
+    def note_failed_turn(self, turn_id: str, items: list[Json], history: History) -> None:
+        self._effects += uses_in(with_calls_folded(items))
+        delivered = {i.get("call_id") for i in items if i.get("type") == "function_call_output"}
+        unseen = [
+            _local_use(call, result)
+            for (its_turn, call_id), (call, result) in history.results.items()
+            if its_turn == turn_id and call_id not in delivered and not is_approval(call)
+        ]
+        self._effects += unseen
+        self._unseen = [_quoted(use) for use in unseen]
+
+    async def plan(self, error: AgentHostedError, agent: Json, asked: Message) -> Plan | None:
+        """`agent` is the session's present configuration, and `asked` the user's own message."""
+        if not await self._retries.applies_to(error):
+            return None
+        delay = self._retries.next_delay(error)
+        if changes := self._switch(error, agent, exhausted=delay is None):
+            self._retries.reset()
+            delay = 0
+        if delay is None:
+            return None
+        self._attempt += 1
+        # A message that came during another turn was not worked on at all.
+        untouched = error.code == "active_turn_not_steerable" and not self._effects
+        lines = [_ASK, _UNSEEN, *self._unseen] if self._unseen else [_ASK]
+        message = asked if untouched else Message("user", "\n".join(lines))
+        follow_up = FollowUp(
+            error=error,
+            attempt=self._attempt,
+            effects=tuple(self._effects),
+            message=message.text,
+            changes=dict(changes),
+        )
+        match await call_hook("on_follow_up", self._hook, follow_up) if self._hook else None:
+            case False:
+                return None
+            case None | True:
+                return Plan(delay, message, changes)
+            case str(text) if text.strip():
+                return Plan(delay, Message("user", text), changes)
+            case other:
+                complaint = f"on_follow_up must return text, False or None, not {other!r:.80}"
+                raise AgentError(complaint, code="hook_failed")
+
+    def _switch(self, error: AgentHostedError, agent: Json, *, exhausted: bool) -> dict[str, str]:
+        if error.code == "flex_unavailable" and self._tier not in (None, agent.get("service_tier")):
+            tier, self._tier = str(self._tier), None
+            return {"service_tier": tier}
+        self._models = [model for model in self._models if model != agent.get("model")]
+        if error.code == "server_overloaded" and exhausted and self._models:
+            return {"model": self._models.pop(0)}
+        return {}
+
+
+def _local_use(call: ToolCall, result: Message) -> ToolUse:
+    if not result.is_error:
+        return ToolUse(name=call.name, status="completed", input=call.input, output=result.text)
+    error = error_text(result)
+    unknown = "(outcome unknown)" in error
+    return ToolUse(
+        name=call.name, status="unknown" if unknown else "failed", input=call.input, error=error
+    )
+
+
+def _quoted(use: ToolUse) -> str:
+    result = truncate_tool_output(use.error or use.output, _QUOTED_RESULT_CHARS)
+    fields = {"tool": use.name, "arguments": use.input, "status": use.status, "result": result}
+    return msgspec.json.encode(fields).decode()

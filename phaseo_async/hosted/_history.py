@@ -1,0 +1,90 @@
+"""What the run's own history says about the session. The journal is the only local record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from .. import Message, ToolCall
+from ..models import Native
+from ._actions import ActionId, id_of
+from ._remote import Remote
+from ._transcript import Bookmark
+from ._wire import ENDED, HostedTurn, Json
+
+# Stands in the history for the message of an attached turn, so it is never sent.
+UNREAD_MESSAGE = "(The service has saved no text for this message.)"
+
+_API = "hosted"
+
+
+def as_native(bookmark: Bookmark) -> Native:
+    return Native(_API, "", [msgspec.to_builtins(bookmark)])
+
+
+@dataclass(slots=True)
+class Request:
+    """One message of the user's, and how far its work is known to have got."""
+
+    message: Message
+    previous_turn_id: str | None
+    bookmark: Bookmark | None = None
+    answered: bool = False
+
+
+class History:
+    def __init__(self) -> None:
+        self.requests: list[Request] = []
+        self.results: dict[ActionId, tuple[ToolCall, Message]] = {}
+        self.length = 0
+        self._calls: dict[str | None, ToolCall] = {}
+        self._turn_id: str | None = None
+
+    def extend(self, messages: Sequence[Message]) -> None:
+        """Read what is new since the last step."""
+        for message in messages[self.length :]:
+            if message.role == "user":
+                self.requests.append(Request(message, self._turn_id))
+            elif message.role == "tool":
+                call = self._calls[message.tool_call_id]
+                self.results[id_of(call)] = call, message
+            elif message.native is not None and message.native.api == _API:
+                request = self.requests[-1]
+                request.bookmark = msgspec.convert(message.native.parts[0], Bookmark)
+                request.answered = not message.tool_calls
+                self._turn_id = request.bookmark.turn_id
+                self._calls = {call.id: call for call in message.tool_calls}
+        self.length = len(messages)
+
+    def has_result_for(self, item: Json) -> bool:
+        return (str(item.get("turn_id")), str(item.get("call_id"))) in self.results
+
+
+async def find_turn(remote: Remote, request: Request, *, past: Sequence[str]) -> HostedTurn | None:
+    """The turn that now carries a request's work, or `None` if its message never arrived.
+
+    A turn that ended with a status in `past` hands the work on to the one that follows it.
+    """
+    if request.bookmark is not None:
+        turn_id = request.bookmark.turn_id
+        turns = await remote.turns_since(turn_id)
+        if not turns or turns[0].id != turn_id:
+            turns = [await remote.turn(turn_id)]
+    else:
+        turns = await _turns_from_message(remote, request)
+    return next((turn for turn in turns if turn.status not in past), turns[-1] if turns else None)
+
+
+async def _turns_from_message(remote: Remote, request: Request) -> list[HostedTurn]:
+    """Submitting gives no turn id, so a crash leaves only the text to know the turn by."""
+    turns = await remote.turns_since(request.previous_turn_id)
+    asked = request.message.text.strip()
+    for position in reversed(range(len(turns))):
+        turn = turns[position]
+        if turn.id == request.previous_turn_id:
+            break
+        text = await remote.opening_text(turn.id)
+        is_its_own = turn.status not in ENDED if text is None else text.strip() == asked
+        if is_its_own or asked == UNREAD_MESSAGE:
+            return turns[position:]
+    return []

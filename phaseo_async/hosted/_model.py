@@ -1,0 +1,194 @@
+"""A hosted session in the place of a model, so that the one loop runs its tools and pauses.
+
+A "model request" sends what is new in the history and watches the turn. Its response is either
+the calls that the turn waits for, or the turn's answer.
+"""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from itertools import islice
+from typing import Any
+
+import anyio
+
+from .. import AgentError, Message, ModelDelta, ModelRequest, ModelResponse, ModelRetry, Usage
+from . import _verdicts as verdicts
+from ._actions import as_call
+from ._effects import uses_in
+from ._errors import AgentHostedError
+from ._follow_up import FollowUps, Plan
+from ._history import History, Request, as_native, find_turn
+from ._outbox import Letter, Outbox
+from ._remote import Remote, naming
+from ._transcript import Bookmark
+from ._watch import Watch
+from ._wire import ENDED, Json, usage_of
+
+_UNBOUNDED = 1 << 30
+
+
+class SessionModel:
+    """Serves one call of a session.
+
+    Attributes:
+        start: Where the next request begins, if that is known without asking the service.
+        has_new_message: Whether the history's last message was given to this very call.
+        charged_turn_id: A failed turn whose usage the run already has.
+        cancel: Ends the call as `cancelled`, for a reason.
+    """
+
+    def __init__(
+        self,
+        remote: Remote,
+        follow_ups: FollowUps,
+        sign_in: Callable[..., Any] | None,
+    ) -> None:
+        self._remote = remote
+        self._follow_ups = follow_ups
+        self._history = History()
+        self._outbox = Outbox(remote, self._history, sign_in)
+        self._failure: AgentHostedError | None = None
+        self._plan: Plan | None = None
+        self._earlier_items: list[Json] = []
+        self.base_url = remote.http.base_url
+        self.start: Letter | Bookmark | None = None
+        self.has_new_message = self.is_iterated = False
+        self.charged_turn_id: str | None = None
+        self.cancel: Callable[[str], None] | None = None
+
+    @property
+    def model(self) -> str | None:
+        model = (self._remote.state.agent or {}).get("model")
+        return model if isinstance(model, str) else None
+
+    @property
+    def loop_policy(self) -> ModelRetry:
+        """The loop repeats a request exactly when a follow-up is planned, which has the bounds."""
+        return ModelRetry(
+            _UNBOUNDED, deadline=None, retry_on=self._will_follow_up, after_output=True
+        )
+
+    async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelDelta | ModelResponse]:
+        self._history.extend(request.messages)
+        with naming(self._remote.id):
+            watch = await self._new_watch()
+        try:
+            async with aclosing(watch.deltas()) as deltas:
+                async for delta in deltas:
+                    yield delta
+            await self._raise_unless_answered(watch)
+        except AgentHostedError as error:
+            self._describe(error, watch)
+            raise
+        assert watch.seen.transcript is not None
+        watch.seen.transcript.close()
+        for delta in watch.seen.transcript.take_deltas():
+            yield delta
+        yield self._response(watch)
+
+    async def _new_watch(self) -> Watch:
+        remote, requests, abandoned = self._remote, self._history.requests, None
+        if (plan := self._plan) is not None:
+            self._plan, self.start = None, Letter(plan.message)
+            if plan.changes:
+                await remote.http.retrying(lambda: remote.update(plan.changes))
+        if self.start is None and not self.has_new_message:
+            self.start = await self._resume(requests[-1])
+        if self.start is None:
+            self.start = Letter(requests[-1].message)
+            abandoned = await self._abandoned_turn()
+        return Watch(remote, self._history, self._outbox, self.start, abandoned)
+
+    async def _resume(self, request: Request) -> Letter | Bookmark | None:
+        """Where an earlier call left off. `None` if its message is known not to have arrived."""
+        latest = await self._remote.latest_turn() if request.bookmark is None else None
+        if turn := await find_turn(self._remote, request, past=("failed", "cancelled")):
+            saved = request.bookmark
+            return saved if saved and saved.turn_id == turn.id else Bookmark(turn.id)
+        if latest is not None and latest.status not in ENDED:
+            return None
+        # It may have been accepted, with its turn still to appear.
+        return Letter(request.message, latest.id if latest else None, may_have_arrived=True)
+
+    async def _abandoned_turn(self) -> str | None:
+        """The turn of an earlier message that the caller left before its answer."""
+        for request in reversed(self._history.requests[:-1]):
+            if request.answered:
+                break
+            if turn := await find_turn(self._remote, request, past=("failed",)):
+                return turn.id
+        return None
+
+    async def _raise_unless_answered(self, watch: Watch) -> None:
+        turn, transcript = watch.seen.turn, watch.seen.transcript
+        assert turn is not None
+        assert transcript is not None
+        if watch.outcome == "cancelled":
+            assert self.cancel is not None
+            self.cancel("The hosted turn was cancelled")
+            await anyio.sleep_forever()
+        if watch.outcome != "failed":
+            return
+        error = verdicts.turn_error(
+            self._remote, turn if turn.error else await self._remote.turn(turn.id)
+        )
+        might_follow = error.retryable or self._remote.http.retry.retry_on is not None
+        is_shown = self.is_iterated and watch.has_streamed_text
+        if might_follow and (self._remote.http.retry.after_output or not is_shown):
+            items = await self._remote.items(turn.id)
+            self._follow_ups.note_failed_turn(turn.id, items, self._history)
+            transcript.merge_saved(
+                await self._remote.items_after(turn.id, transcript.floor), turn_ended=True
+            )
+            self._earlier_items += transcript.server_items(self._history.has_result_for)
+            self._failure = error
+        raise error
+
+    def _describe(self, error: AgentHostedError, watch: Watch) -> None:
+        transcript = watch.seen.transcript
+        error.session_id = self._remote.id
+        error.turn_id = transcript.turn_id if transcript else None
+        error.request_id = error.request_id or (None if error.status else watch.request_id)
+        if error.layer == "turn" and error.turn_id == self.charged_turn_id:
+            error.usage = None
+
+    async def _will_follow_up(self, error: AgentError) -> bool:
+        if error is not self._failure or self._failure is None:
+            return False
+        agent, asked = self._remote.state.agent or {}, self._history.requests[-1].message
+        self._plan = await self._follow_ups.plan(self._failure, agent, asked)
+        if self._plan is not None:
+            self._failure.retry_after_seconds = self._plan.delay  # So that the loop waits as long.
+        return self._plan is not None
+
+    def _response(self, watch: Watch) -> ModelResponse:
+        turn, transcript, limits = watch.seen.turn, watch.seen.transcript, self._remote.http.limits
+        assert turn is not None
+        assert transcript is not None
+        completed = watch.outcome == "completed"
+        actions = dict(islice(watch.new_actions().items(), 0 if completed else limits.tool_calls))
+        calls = tuple(
+            as_call(action, ids, limits.argument_depth) for ids, action in actions.items()
+        )
+        items = self._earlier_items + transcript.server_items(self._history.has_result_for)
+        self._earlier_items, self._outbox.handed_out = [], list(actions)
+        self.start = bookmark = transcript.bookmark()
+        message = Message(
+            "assistant", transcript.text, calls, transcript.reasoning, native=as_native(bookmark)
+        )
+        troubled = (use for use in uses_in(items) if use.status != "completed")
+        quote = self._remote.http.quote
+        return ModelResponse(
+            message,
+            usage=usage_of(turn.usage) if completed else Usage(),
+            raw_usage=turn.usage if completed else None,
+            finish_reason="stop" if completed else "tool_calls",
+            request_id=watch.request_id,
+            native_response_id=turn.id,
+            model=self.model,
+            server_items=tuple(items),
+            warnings=tuple(
+                f"The hosted tool {quote(use.name)} did not succeed" for use in troubled
+            ),
+            response_meta={"session_id": self._remote.id, "turn_id": turn.id},
+        )

@@ -1,0 +1,117 @@
+"""What one call has to tell the session: a message, answers to actions, or a cancellation.
+
+Each key is derived from what the submission stands for, so it is the same on any retry, in any
+process. Nothing is sent again before the session's saved state has shown that it is still needed.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from .. import Message
+from ._actions import ActionId, action_id, as_answer, cancel_event, message_event
+from ._errors import AgentHostedError, was_refused
+from ._history import History
+from ._http import encode
+from ._remote import Remote
+from ._retries import Retries
+from ._wire import Json
+
+# An answer can arrive before the service has registered its call.
+_REGISTRATION_WAITS = (0.1, 0.3, 0.6)
+
+
+@dataclass(slots=True)
+class Letter:
+    """A message whose turn is not known yet."""
+
+    message: Message
+    after: str | None = None
+    """The root agent's latest turn before it. The next one is the message's own."""
+    key: str | None = None
+    accepted: bool = False
+    may_have_arrived: bool = False
+
+
+class Outbox:
+    """A method that sends returns false if it failed in a way that calls for a fresh look."""
+
+    def __init__(
+        self, remote: Remote, history: History, sign_in: Callable[..., Any] | None
+    ) -> None:
+        self._remote = remote
+        self._history = history
+        self._sign_in = sign_in
+        self._retries = Retries(remote.http.retry)
+        self._given_up: dict[str, AgentHostedError] = {}
+        self._answered: set[ActionId] = set()
+        self.handed_out: list[ActionId] = []
+        """Just announced by an event, so pending even if the saved state lags behind."""
+        self.request_id: str | None = None
+
+    def owed(self) -> list[ActionId]:
+        listed = map(action_id, self._remote.state.required_actions or ())
+        pending = dict.fromkeys([*self.handed_out, *filter(None, listed)])
+        return [
+            ids for ids in pending if ids in self._history.results and ids not in self._answered
+        ]
+
+    def note_progress(self) -> None:
+        self._given_up.clear()
+        self._retries.reset()
+
+    def give_up_on(self, ids: ActionId) -> None:
+        self._answered.add(ids)
+
+    async def send_message(self, letter: Letter) -> bool:
+        event = message_event(letter.message)
+        letter.key = letter.key or self._key(self._history.length, letter.after, event)
+        error = await self._attempt(event, letter.key)
+        letter.accepted = error is None
+        letter.may_have_arrived |= error is None or not was_refused(error)
+        return error is None or await self._recover(error, letter.key)
+
+    async def send_cancel(self, turn_id: str) -> bool:
+        key = self._key(turn_id, "cancel")
+        error = await self._attempt(cancel_event(), key)
+        return error is None or await self._recover(error, key)
+
+    async def send_answer(self, ids: ActionId) -> bool:
+        event = await as_answer(*self._history.results[ids], self._sign_in)
+        key = self._key(*ids, event["type"])
+        self.handed_out = [other for other in self.handed_out if other != ids]
+        error = await self._attempt(event, key)
+        for seconds in _REGISTRATION_WAITS:
+            if error is not None and _is_unknown_call(error):
+                await anyio.sleep(seconds)
+                error = await self._attempt(event, key)
+        if error is None:
+            self._answered.add(ids)
+        return error is None or await self._recover(error, key)
+
+    async def _attempt(self, event: Json, key: str) -> AgentHostedError | None:
+        if key in self._given_up:
+            raise self._given_up[key]
+        try:
+            self.request_id = await self._remote.submit(event, key)
+        except AgentHostedError as error:
+            return error
+        self.note_progress()
+        return None
+
+    async def _recover(self, error: AgentHostedError, key: str) -> bool:
+        if not await self._retries.wait(error):
+            # Work may have been saved, so this is raised only if a last look shows that none was.
+            self._given_up[key] = error
+        return False
+
+    def _key(self, *identity: Any) -> str:
+        return hashlib.sha256(encode([self._remote.id, *identity])).hexdigest()
+
+
+def _is_unknown_call(error: AgentHostedError) -> bool:
+    # The one refusal that has no code of its own.
+    return error.status == 400 and "Unknown pending tool call" in str(error)

@@ -1,0 +1,103 @@
+"""One session's routes, and the latest that is known of its state."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from urllib.parse import quote
+
+from ._errors import AgentHostedError
+from ._http import Http
+from ._wire import Cause, HostedTurn, Json, SessionState, read_as, text_of
+
+# The rows that are wanted are nearly always the first few.
+_SHORT_PAGE = 10
+
+
+def segment(name: str) -> str:
+    """An id as one segment of a path, whatever it holds."""
+    return quote(name, safe="").replace(".", "%2E")
+
+
+def session_path(session_id: str) -> str:
+    return f"/agents/sessions/{segment(session_id)}"
+
+
+@contextmanager
+def naming(session_id: str | None, turn_id: str | None = None) -> Iterator[None]:
+    """Put the ids that support asks for on whatever fails inside."""
+    try:
+        yield
+    except AgentHostedError as error:
+        error.session_id, error.turn_id = session_id, error.turn_id or turn_id
+        raise
+
+
+class Remote:
+    """Every read is retried within the client's bounds."""
+
+    def __init__(self, http: Http, state: SessionState) -> None:
+        self.http = http
+        self.id = state.id
+        self.path = session_path(state.id)
+        self.state = state
+        self.cause: Cause | None = None
+        """Why the session failed. Only a stream says so, and only once."""
+
+    async def refresh(self) -> None:
+        self.state = read_as(SessionState, await self._get(self.path))
+
+    async def turn(self, turn_id: str) -> HostedTurn:
+        return read_as(HostedTurn, await self._get(f"{self.path}/turns/{segment(turn_id)}"))
+
+    async def turns(self) -> list[HostedTurn]:
+        rows = await self.http.read_list(f"{self.path}/turns", {"order": "asc"})
+        return [read_as(HostedTurn, row) for row in rows]
+
+    async def latest_turn(self) -> HostedTurn | None:
+        turns = await self._root_turns(lambda row: row.get("subagent_id") is None)
+        return turns[0] if turns else None
+
+    async def turns_since(self, turn_id: str | None) -> list[HostedTurn]:
+        """The root agent's turns from that one on, oldest first."""
+        return (await self._root_turns(lambda row: row.get("id") == turn_id))[::-1]
+
+    async def items(self, turn_id: str | None = None) -> list[Json]:
+        return await self.http.read_list(self._items_path(turn_id), {"order": "asc"})
+
+    async def items_after(self, turn_id: str, item_id: str | None) -> list[Json]:
+        """An item's id need not be a cursor, so this reads backwards until it meets the item."""
+        if item_id is None:
+            return await self.items(turn_id)
+        path = self._items_path(turn_id)
+        rows = await self.http.read_list(path, {"order": "desc"}, lambda r: r.get("id") == item_id)
+        return [row for row in reversed(rows) if row.get("id") != item_id]
+
+    async def opening_text(self, turn_id: str) -> str | None:
+        """The user's message that began a turn, if that has been saved."""
+        query = {"order": "asc", "limit": _SHORT_PAGE}
+        rows = await self.http.read_list(self._items_path(turn_id), query, _is_users)
+        return text_of(rows[-1]) if rows and _is_users(rows[-1]) else None
+
+    async def submit(self, event: Json, key: str) -> str | None:
+        """One attempt. Returns the id of the request."""
+        body = {"events": [event]}
+        return (await self.http.send("POST", f"{self.path}/events", body, key=key)).request_id
+
+    async def update(self, agent: Json) -> None:
+        """One attempt."""
+        reply = await self.http.send("POST", self.path, {"agent": agent})
+        self.state = read_as(SessionState, reply.body)
+
+    async def _get(self, path: str) -> bytes:
+        return (await self.http.retrying(lambda: self.http.send("GET", path))).body
+
+    async def _root_turns(self, until: Callable[[Json], bool]) -> list[HostedTurn]:
+        query = {"order": "desc", "limit": _SHORT_PAGE}
+        rows = await self.http.read_list(f"{self.path}/turns", query, until)
+        return [read_as(HostedTurn, row) for row in rows if row.get("subagent_id") is None]
+
+    def _items_path(self, turn_id: str | None) -> str:
+        return f"{self.path}/turns/{segment(turn_id)}/items" if turn_id else f"{self.path}/items"
+
+
+def _is_users(item: Json) -> bool:
+    return item.get("role") == "user"

@@ -1,0 +1,190 @@
+"""One step's share of a turn, merged from saved items and live events. No I/O.
+
+Deltas carry no offset and are never sent again, so they are passed on only for an item whose
+beginning was heard on the present connection. Any other item is held back until its whole text
+is known, and then the part that has not been shown goes out as one delta.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec import Struct
+
+from .. import ModelDelta
+from ._wire import Json, text_of
+
+Kind = Literal["text", "reasoning"]
+
+
+class Bookmark(Struct, frozen=True, omit_defaults=True):
+    """How much of a turn earlier steps have reported. It is journalled with each response."""
+
+    turn_id: str
+    floor: str | None = None
+    """This item and all that were saved before it."""
+    beyond: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class _Entry:
+    item: Json
+    shown: list[str] = field(default_factory=list)
+    whole_text: str | None = None
+    heard_whole: bool = False
+    final: bool = False
+    saved: bool = False
+    below_floor: bool = False
+
+    @property
+    def kind(self) -> Kind | None:
+        if self.item.get("type") == "message":
+            return "reasoning" if self.item.get("phase") == "commentary" else "text"
+        return "reasoning" if self.item.get("type") == "reasoning" else None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.shown) if self.whole_text is None else self.whole_text
+
+
+class Transcript:
+    def __init__(self, bookmark: Bookmark) -> None:
+        self.turn_id = bookmark.turn_id
+        self.floor = bookmark.floor
+        self.size = 0
+        self._reported = set(bookmark.beyond)
+        self._entries: dict[str, _Entry] = {}
+        self._pending: list[ModelDelta] = []
+        self._shown: dict[Kind, list[str]] = {"text": [], "reasoning": []}
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._shown["reasoning"])
+
+    @property
+    def text(self) -> str:
+        return "".join(entry.text for entry in self._entries.values() if entry.kind == "text")
+
+    @property
+    def is_settled(self) -> bool:
+        return all(entry.final for entry in self._entries.values())
+
+    @property
+    def is_writing(self) -> bool:
+        return any(entry.kind == "text" and not entry.final for entry in self._entries.values())
+
+    def take_deltas(self) -> list[ModelDelta]:
+        deltas, self._pending = self._pending, []
+        return deltas
+
+    def note_gap(self) -> None:
+        for entry in self._entries.values():
+            entry.heard_whole = False
+
+    def merge_saved(self, items: Iterable[Json], *, turn_ended: bool) -> None:
+        """Take the saved items that follow `floor`, in order."""
+        settled = True
+        for item in items:
+            item_id = item.get("id")
+            if not isinstance(item_id, str):
+                continue
+            if entry := self._entry(item):
+                self._entries[item_id] = self._entries.pop(item_id)  # The saved order holds.
+                entry.saved = True
+                if turn_ended or not _in_progress(item):
+                    self._finish(entry, item)
+                settled &= entry.final
+                entry.below_floor = settled
+            if settled:
+                self.floor = item_id
+                self._reported.discard(item_id)
+        for item_id in [name for name, entry in self._entries.items() if not entry.saved]:
+            self._entries[item_id] = self._entries.pop(item_id)
+
+    def item_added(self, item: Json) -> None:
+        if (entry := self._entry(item)) is None or entry.final:
+            return
+        came_whole = item.get("status") == "completed" and text_of(item)
+        if came_whole or (entry.kind is None and not _in_progress(item)):
+            self._finish(entry, item)
+        elif not entry.shown:
+            entry.heard_whole = True
+            self._show(entry, text_of(item))
+
+    def item_done(self, item: Json) -> None:
+        if entry := self._entry(item):
+            self._finish(entry, item)
+
+    def text_added(self, item_id: str, delta: str) -> None:
+        entry = self._entries.get(item_id)
+        if entry is not None and entry.heard_whole and not entry.final:
+            self._show(entry, delta)
+
+    def first_part_done(self, item_id: str, text: str) -> None:
+        entry = self._entries.get(item_id)
+        if entry is not None and not entry.final:
+            entry.heard_whole = self._catch_up(entry, text)
+
+    def close(self) -> None:
+        """Put right what was shown, if the service's last word on the text differs from it."""
+        if (text := self.text) != "".join(self._shown["text"]):
+            again = (ModelDelta("reasoning", self.reasoning), ModelDelta("text", text))
+            self._pending = [ModelDelta("reset", ""), *(delta for delta in again if delta.text)]
+
+    def bookmark(self) -> Bookmark:
+        entries = self._entries.items()
+        done = {name for name, entry in entries if entry.final and not entry.below_floor}
+        return Bookmark(self.turn_id, self.floor, tuple(sorted(self._reported | done)))
+
+    def server_items(self, is_local: Callable[[Json], bool]) -> list[Json]:
+        """The finished items that the step's message and its own calls do not stand for."""
+        items = [entry.item for entry in self._entries.values() if entry.final and not entry.kind]
+        return [item for item in with_calls_folded(items) if not is_local(item)]
+
+    def _entry(self, item: Json) -> _Entry | None:
+        item_id = item.get("id")
+        if not isinstance(item_id, str) or item_id in self._reported or item.get("role") == "user":
+            return None
+        if (item.get("turn_id") or self.turn_id) != self.turn_id:
+            return None
+        return self._entries.setdefault(item_id, _Entry(item))
+
+    def _finish(self, entry: _Entry, item: Json) -> None:
+        entry.item, entry.final = item, True
+        if entry.kind is not None and (text := text_of(item)):
+            entry.whole_text = text
+            self._catch_up(entry, text)
+
+    def _catch_up(self, entry: _Entry, text: str) -> bool:
+        shown = "".join(entry.shown)
+        if follows := text.startswith(shown):
+            self._show(entry, text[len(shown) :])
+        return follows
+
+    def _show(self, entry: _Entry, text: str) -> None:
+        if not text or (kind := entry.kind) is None:
+            return
+        starts_paragraph = kind == "reasoning" and not entry.shown and self._shown[kind]
+        entry.shown.append(text)
+        text = f"\n\n{text}" if starts_paragraph else text
+        self.size += len(text)
+        self._shown[kind].append(text)
+        self._pending.append(ModelDelta(kind, text))
+
+
+def with_calls_folded(items: Iterable[Json]) -> list[Json]:
+    """Leave function calls out, and put the name and arguments of each on its output."""
+    calls: dict[str, Json] = {}
+    folded = []
+    for item in items:
+        call_id = str(item.get("call_id"))
+        if item.get("type") == "function_call":
+            calls[call_id] = {"name": item.get("name"), "arguments": item.get("arguments")}
+        else:
+            folded.append(calls.get(call_id, {}) | item)
+    return folded
+
+
+def _in_progress(item: Json) -> bool:
+    # A call stays in progress until it is answered, but nothing more is to be learnt from it.
+    return item.get("status") == "in_progress" and item.get("type") != "function_call"

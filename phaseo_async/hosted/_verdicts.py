@@ -1,0 +1,64 @@
+"""The errors for a turn, a session or an environment that has failed."""
+
+from ._errors import AgentHostedError, Layer, hosted_error
+from ._remote import Remote
+from ._wire import Cause, HostedTurn, cause_in, usage_of
+
+_OFFERS = {
+    "server_overloaded": "If it lasts, switch with session.update(model=...) or fallback_models=.",
+    "flex_unavailable": "Wait, or switch with session.update(service_tier=...) or fallback_tier=.",
+}
+_REMEDIES = {
+    "fix_setup": "Mend the executor, the network or the environment's setup",
+    "fix_input": "Correct the input",
+    "shorten_input": "Shorten the input",
+    "fix_credentials": "Correct the credentials",
+    "fix_billing": "Settle the billing",
+    "wait": "Wait a while",
+}
+
+
+def turn_error(remote: Remote, turn: HostedTurn) -> AgentHostedError:
+    cause = cause_in(turn.error)
+    offer = _OFFERS.get(cause.code or "", "")
+    error = _error(remote, "turn", cause, "turn_failed", offer)
+    error.usage = usage_of(turn.usage)
+    return error
+
+
+def session_error(remote: Remote, layer: Layer, cause: Cause | None) -> AgentHostedError:
+    """For a session that has failed, or whose environment has."""
+    cause = cause or Cause()
+    cause = Cause(cause.code, cause.message or remote.state.error, cause.param)
+    error = _error(remote, layer, cause, "session_failed", "")
+    error.session_failed = remote.state.status == "failed"
+    remedy = _REMEDIES.get(error.recovery, "Remove the cause")
+    if cause.code == "executor_version_incompatible":
+        remedy = "Upgrade the executor"
+    if error.session_failed:
+        remedy += ", then create a new session with the inputs that are still needed"
+    error.args = (f"{error} {remedy}.",)
+    return error
+
+
+def expired_error() -> AgentHostedError:
+    message = "The session has expired. Create a new session with the inputs that are still needed."
+    error = hosted_error("session", "session_expired", message)
+    error.session_failed = True
+    return error
+
+
+def budget_error() -> AgentHostedError:
+    message = "The session has reached its spending limit. Create a new session to go on."
+    return hosted_error("session", "session_budget_exceeded", message)
+
+
+def _error(
+    remote: Remote, layer: Layer, cause: Cause, default_code: str, advice: str
+) -> AgentHostedError:
+    quote = remote.http.quote
+    code = quote(cause.code) or default_code
+    words = quote(cause.message).rstrip(".") or "the service gave no reason"
+    error = hosted_error(layer, code, f"The {layer} failed ({code}): {words}. {advice}".rstrip())
+    error.param = quote(cause.param) or None
+    return error

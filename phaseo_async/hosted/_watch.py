@@ -1,0 +1,223 @@
+"""Watching a session until its turn ends or needs answers: the recovery procedure.
+
+Every connection begins in the same way: subscribe, read the saved state, decide. So a first
+request, a reconnection and a restart of the process are one path, and nothing is sent before its
+outcome has been looked for.
+"""
+
+import math
+from collections.abc import AsyncGenerator
+from typing import Literal
+
+import anyio
+
+from .. import AgentConflictError, ModelDelta
+from . import _verdicts as verdicts
+from ._actions import ActionId, action_id, is_approval
+from ._errors import AgentHostedError, hosted_error
+from ._feed import Feed, is_busy
+from ._history import History
+from ._observed import Observed
+from ._outbox import Letter, Outbox
+from ._remote import Remote
+from ._transcript import Bookmark
+from ._wire import ENDED, Json
+
+Outcome = Literal["completed", "failed", "cancelled", "requires_action"]
+_Next = Outcome | Literal["listen", "decide"]
+
+# How long an event that normally follows at once is waited for.
+_GRACE_SECONDS = 2.0
+
+
+class Watch:
+    """Raises `AgentHostedError` for anything but an `outcome` of the turn.
+
+    Args:
+        abandoned: Our own earlier turn, to cancel if it is still running when a message is due.
+    """
+
+    def __init__(
+        self,
+        remote: Remote,
+        history: History,
+        outbox: Outbox,
+        start: Letter | Bookmark,
+        abandoned: str | None = None,
+    ) -> None:
+        self._remote = remote
+        self._history = history
+        self._outbox = outbox
+        self._abandoned = abandoned
+        self._has_cancelled = False
+        self._feed = Feed(remote)
+        self._deadlines: dict[str, float] = {}
+        self._wake_at = math.inf
+        self.seen = Observed(remote, start)
+        self.has_streamed_text = False
+        self.outcome: Outcome | None = None
+
+    @property
+    def request_id(self) -> str | None:
+        return self._outbox.request_id or self._feed.request_id
+
+    def new_actions(self) -> dict[ActionId, Json]:
+        actions = ((action_id(a), a) for a in self._remote.state.required_actions or ())
+        return {ids: a for ids, a in actions if ids and ids not in self._history.results}
+
+    async def deltas(self) -> AsyncGenerator[ModelDelta]:
+        feed, seen = self._feed, self.seen
+        try:
+            await feed.open()
+            await seen.read_saved_state()
+            # What a turn wrote before it failed is old news, and a follow-up would void it.
+            had_failed = seen.turn_status == "failed"
+            while self.outcome is None:
+                if not seen.is_current:
+                    await seen.read_saved_state()
+                step = await self._decide()
+                if seen.transcript is not None and not had_failed:
+                    self._remote.http.check_size(seen.transcript.size)
+                    for delta in seen.transcript.take_deltas():
+                        self.has_streamed_text |= delta.kind == "text"
+                        yield delta
+                if step == "listen":
+                    await self._listen()
+                elif step != "decide":
+                    self.outcome = step
+        finally:
+            await feed.aclose()
+
+    async def _listen(self) -> None:
+        feed, seen = self._feed, self.seen
+        if feed.broken is None:
+            for event in await feed.read(self._wake_at):
+                seen.apply(event)
+            return
+        await feed.wait_to_reconnect()
+        await feed.open()
+        seen.is_current = False
+        if seen.transcript is not None:
+            seen.transcript.note_gap()
+
+    async def _decide(self) -> _Next:
+        seen, self._wake_at = self.seen, math.inf
+        if seen.turn_status == "completed":
+            return await self._after_completion()
+        if self._session_is_in_trouble():
+            return await self._after_trouble()
+        if seen.turn_status in ENDED:
+            self._outbox.handed_out.clear()
+        if owed := self._outbox.owed():
+            return await self._answer(owed[0])
+        if seen.letter is not None:
+            return await self._post(seen.letter)
+        if seen.turn_status == "cancelled":
+            return "listen" if is_busy(self._remote) and self._lingers("idle") else "cancelled"
+        if self.new_actions():
+            assert seen.transcript is not None
+            is_writing = seen.transcript.is_writing and seen.turn_status not in ENDED
+            return "listen" if is_writing and self._lingers("text") else "requires_action"
+        return self._after_failure() if seen.turn_status == "failed" else "listen"
+
+    async def _after_completion(self) -> _Next:
+        if is_busy(self._remote) and self._lingers("idle"):
+            return "listen"
+        if self.seen.transcript is not None and not self.seen.transcript.is_settled:
+            await self.seen.read_items()
+        return "completed"
+
+    def _after_failure(self) -> _Next:
+        """A failed turn is not a failed session: the session's next status decides."""
+        assert self.seen.turn is not None
+        if not is_busy(self._remote):
+            return "failed"
+        error = verdicts.turn_error(self._remote, self.seen.turn)
+        patience = self._remote.http.retry.deadline if error.retryable else _GRACE_SECONDS
+        if self._waits("verdict", patience):
+            return "listen"
+        raise error
+
+    def _session_is_in_trouble(self) -> bool:
+        seen, status = self.seen, self._remote.state.status
+        if status == "budget_reached":
+            return seen.turn_status != "failed"  # A failed turn has a code of its own.
+        return status == "failed" or seen.expired or seen.environment_error is not None
+
+    async def _after_trouble(self) -> _Next:
+        remote, seen = self._remote, self.seen
+        if seen.expired:
+            raise verdicts.expired_error()
+        failed = remote.state.status == "failed"
+        if remote.state.status == "budget_reached":
+            if seen.turn is not None and self._lingers("budget"):
+                return "listen"
+            raise verdicts.budget_error()
+        # An earlier `error` event may be the turn's, with the session's still to come.
+        is_sessions = seen.last_error and seen.last_error.message == remote.state.error
+        is_known = failed and (seen.environment_error or remote.cause or is_sessions)
+        if not is_known and self._lingers("cause"):
+            return "listen"
+        if not failed:
+            await remote.refresh()
+        cause = seen.environment_error or remote.cause or seen.last_error
+        if remote.state.status == "failed":
+            remote.cause = cause
+        layer: Literal["session", "environment"]
+        layer = "environment" if seen.environment_error else "session"
+        raise verdicts.session_error(remote, layer, cause)
+
+    async def _answer(self, ids: ActionId) -> _Next:
+        outbox, call = self._outbox, self._history.results[ids][0]
+        if self.seen.letter is None:
+            return "listen" if self._feed.broken else self._sent(await outbox.send_answer(ids))
+        # The turn is being left behind: it should learn what ran, but start nothing more.
+        try:
+            if not is_approval(call):
+                return self._sent(await outbox.send_answer(ids))
+        except AgentHostedError as error:
+            if error.retryable:
+                raise
+        outbox.give_up_on(ids)
+        return "decide"
+
+    async def _post(self, letter: Letter) -> _Next:
+        remote, patience = self._remote, self._remote.http.retry.deadline
+        if letter.accepted or (letter.may_have_arrived and is_busy(remote)):
+            if is_busy(remote) or self._waits("start", patience):
+                return "listen"
+            message = "The service accepted the message, but has not begun a turn for it."
+            raise hosted_error("request", "turn_not_started", message)
+        if not is_busy(remote):
+            if self._feed.broken is not None:
+                return "listen"
+            return self._sent(await self._outbox.send_message(letter))
+        if self._abandoned is not None and self._abandoned == letter.after:
+            if not self._has_cancelled:
+                self._has_cancelled = await self._outbox.send_cancel(self._abandoned)
+                return self._sent(self._has_cancelled)
+        elif actions := self.new_actions():
+            raise AgentConflictError(
+                f"Turn {next(iter(actions))[0]} of session {remote.id} is waiting for answers. "
+                "Call attach() to give them, or cancel(), before the next message.",
+                code="session_busy",
+            )
+        if self._waits("turn", patience):
+            return "listen"
+        message = f"The session's turn was still running after {patience:g}s, so nothing was sent."
+        raise hosted_error("request", "conflict_error", message)
+
+    def _sent(self, succeeded: bool) -> _Next:
+        self.seen.is_current &= succeeded
+        return "decide"
+
+    def _waits(self, reason: str, seconds: float | None) -> bool:
+        """Whether it is too soon to give up on `reason`, counting from the first time of asking."""
+        now = anyio.current_time()
+        deadline = math.inf if seconds is None else now + seconds
+        self._wake_at = self._deadlines.setdefault(reason, deadline)
+        return now < self._wake_at
+
+    def _lingers(self, reason: str) -> bool:
+        """As `_waits`, for an event that is not worth a reconnection."""
+        return self._feed.broken is None and self._waits(reason, _GRACE_SECONDS)
