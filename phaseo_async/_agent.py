@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from types import NoneType
-from typing import Any, Generic, Self, Unpack, cast
+from typing import Any, Generic, Self, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -27,6 +27,8 @@ from .models.client import GatewayClient
 from .stores.protocol import StateAccessor, Store
 
 Context_contra = TypeVar("Context_contra", contravariant=True, default=Any)
+Context = TypeVar("Context", default=Any)
+Output = TypeVar("Output", default=str)
 
 PrepareMessages = Callable[
     [list[Message], StepInfo[Any]], MaybeAwaitable[Iterable[MessageLike] | None]
@@ -34,6 +36,17 @@ PrepareMessages = Callable[
 HumanReview = Callable[[ReviewInfo[Any]], MaybeAwaitable[str | Mapping[str, Any] | None]]
 ApprovalGate = Callable[[ToolCall, ToolContext[Any]], MaybeAwaitable[bool]]
 WrapTool = Callable[[ToolContext[Any], Callable[[], Awaitable[Any]]], Awaitable[Any]]
+
+
+class _Keywords(Options, total=False):
+    """The keywords of `Agent` that have no say in its types."""
+
+    instructions: Dynamic[str | None]
+    active_tools: Dynamic[Sequence[str | Tool[Any]] | None]
+    require_approval: bool | ApprovalGate | None
+    human_review: HumanReview | None
+    prepare_messages: PrepareMessages | None
+    wrap_tool: WrapTool | None
 
 
 class Agent(Generic[Context_contra, Output_co]):
@@ -58,18 +71,60 @@ class Agent(Generic[Context_contra, Output_co]):
 
     __slots__ = ("__weakref__", "_definition", "_own_client", "_settings")
 
+    @overload
+    def __init__(
+        self: "Agent[Context, str]",
+        id: str,
+        *,
+        tools: Iterable[Tool[Context]] = (),
+        context_type: type[Context] | None = None,
+        **keywords: Unpack[_Keywords],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Agent[Context, Output]",
+        id: str,
+        *,
+        tools: Iterable[Tool[Context]] = (),
+        context_type: type[Context] | None = None,
+        output_type: TypeForm[Output],
+        parse_output: Callable[[str], object] | None = None,
+        **keywords: Unpack[_Keywords],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Agent[Context, Output]",
+        id: str,
+        *,
+        tools: Iterable[Tool[Context]] = (),
+        context_type: type[Context] | None = None,
+        parse_output: Callable[[str], Awaitable[Output]],
+        **keywords: Unpack[_Keywords],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Agent[Context, Output]",
+        id: str,
+        *,
+        tools: Iterable[Tool[Context]] = (),
+        context_type: type[Context] | None = None,
+        parse_output: Callable[[str], Output],
+        **keywords: Unpack[_Keywords],
+    ) -> None: ...
+
     def __init__(
         self,
         id: str,
         *,
         instructions: Dynamic[str | None] = None,
-        tools: Iterable[Tool[Context_contra]] = (),
+        tools: Iterable[Tool[Any]] = (),
         active_tools: Dynamic[Sequence[str | Tool[Any]] | None] = None,
-        context_type: type[Context_contra] | None = None,
-        output_type: TypeForm[Output_co] | None = None,
-        parse_output: Callable[[str], Awaitable[Output_co]]
-        | Callable[[str], Output_co]
-        | None = None,
+        context_type: type[Any] | None = None,
+        output_type: Any = None,
+        parse_output: Callable[[str], object] | None = None,
         require_approval: bool | ApprovalGate | None = None,
         human_review: HumanReview | None = None,
         prepare_messages: PrepareMessages | None = None,
@@ -86,7 +141,7 @@ class Agent(Generic[Context_contra, Output_co]):
             tools=named,
             active_tools=offered,
             context_type=None if context_type in (NoneType,) else context_type,
-            output=None if cast(Any, output_type) in (None, str) else OutputType(output_type),
+            output=None if output_type in (None, str) else OutputType(output_type),
             parse_output=parse_output,
             require_approval=require_approval,
             human_review=human_review,

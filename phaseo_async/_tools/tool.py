@@ -127,7 +127,7 @@ class _Decorator(Protocol):
     ) -> Tool[Context]: ...
 
     @overload
-    def __call__(self, function: Callable[..., Any], /) -> Tool[Any]: ...
+    def __call__(self, function: Callable[..., Any], /) -> Tool[object]: ...
 
 
 @overload
@@ -149,7 +149,7 @@ def tool(
     name: str | None = None,
     description: str | None = None,
     **options: Unpack[ToolOptions],
-) -> Tool[Any]: ...
+) -> Tool[object]: ...
 
 
 @overload
