@@ -9,6 +9,7 @@ from .._core.errors import AgentError
 from .._core.journal import CallInterrupted, CallStarted
 from .._core.records import Pause, PendingToolCall
 from .execution import execute, record_failure
+from .recorder import Recorder
 from .sorting import Job, pause_for, sort_call
 from .turn import Turn
 
@@ -19,7 +20,7 @@ async def run_calls(turn: Turn) -> Pause | None:
     After a suspension, calls may be left open with no pause.
     """
     turn.took_up_step |= not turn.steps_begun
-    await turn.gate()
+    await _gate(turn)
     jobs: deque[Job] = deque()
     waiting: dict[str, PendingToolCall] = {}
     for call in turn.state.unanswered:
@@ -37,6 +38,11 @@ async def run_calls(turn: Turn) -> Pause | None:
         await _Batch(turn, jobs).run()
     await turn.control.check()
     return pause_for(turn, waiting)
+
+
+async def _gate(turn: Turn) -> None:
+    """With nobody to tell of it first, a response is saved in one write with its calls' intent."""
+    await (turn.gate() if turn.recorder.has_audience else turn.control.gate())
 
 
 class _Batch:
@@ -64,7 +70,7 @@ class _Batch:
             while not self._has_room_for(self._queue[0]):
                 self._one_ended = anyio.Event()
                 await self._one_ended.wait()
-            await turn.gate()
+            await _gate(turn)
             if turn.control.suspending:
                 return
             ready = []
@@ -106,12 +112,19 @@ class _Batch:
         if failure := await execute(self._turn, job):
             self._fail(tasks, failure)
         try:
-            await recorder.flush()
+            if not self._is_saved_with_what_follows():
+                await recorder.flush()
         except AgentError as error:
             self._fail(tasks, error)
         self._running = [other for other in self._running if other is not job]
         if self._one_ended is not None:
             self._one_ended.set()
+
+    def _is_saved_with_what_follows(self) -> bool:
+        """After a step's last result, the loop saves before it waits or calls the user's code."""
+        recorder = self._turn.recorder
+        is_last = len(self._running) == 1 and not self._queue
+        return is_last and isinstance(recorder, Recorder) and not recorder.has_audience
 
     def _fail(self, tasks: TaskGroup, error: BaseException) -> None:
         self._failure = self._failure or error
