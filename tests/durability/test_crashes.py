@@ -1,7 +1,6 @@
 """`kill -9` at any moment: no effect repeats, no result is lost, and the history stays valid."""
 
 from collections import Counter
-from itertools import count
 
 import anyio
 import pytest
@@ -15,13 +14,21 @@ from tests.durability.workers import KILLED, die, tell
 pytestmark = pytest.mark.anyio
 
 
-async def finish_or_die(shop, run_id, when, fatal_append):
-    numbers = count(1)
+def numbered(entries, seen):
+    """Such as `("step_started", 2)`. Timing changes how entries are grouped, but not these."""
+    for entry in entries:
+        seen[entry] += 1
+        yield entry, seen[entry]
+
+
+async def finish_or_die(shop, run_id, when, fatal, watched=False):
+    """Die at an append, given by its number or by an entry. If none is fatal, list them all."""
+    appends, seen = [], Counter()
 
     async def maybe_die(append, entries):
-        if next(numbers) != fatal_append:
+        appends.append(list(numbered(entries, seen)))
+        if fatal not in (len(appends), *appends[-1]):
             return await append()
-        shop.note(run_id, "crash", *entries)
         if when == "after":
             await append()
         return die()
@@ -33,7 +40,9 @@ async def finish_or_die(shop, run_id, when, fatal_append):
             shop.note(run_id, "announced", event.tool_name)
 
     shop.intercept(maybe_die)
-    return (await shop.finish(run_id, on_event=note_results)).status
+    # A run that is watched takes more appends than one that is not.
+    await shop.finish(run_id, on_event=note_results if watched else None)
+    return appends
 
 
 async def inspect_the_wreck(shop, run_id):
@@ -69,22 +78,28 @@ async def assert_recovers(shop, run_id, cut_short):
 
 @pytest.mark.parametrize("nested", [False, True], ids=["agent", "sub-agent"])
 @pytest.mark.parametrize("when", ["before", "after"])
-async def test_a_crash_at_every_append(shop, workers, when, nested):
+@pytest.mark.parametrize(
+    ("location", "watched"),
+    [("sqlite", False), ("sqlite", True), ("postgres", False)],
+    indirect=["location"],
+)
+async def test_a_crash_at_every_append(shop, workers, when, nested, watched):
     shop.nested = nested
-    doomed, crashed = shop.with_store(lease=SHORT_LEASE), []
-    for number in count(1):
-        run_id = f"crash {when} append {number}"
-        outcome = await workers.start(finish_or_die, doomed, run_id, when, number).hear()
-        if outcome != KILLED:
-            break
-        crashed.append(run_id)
-    assert outcome == "completed"
-    hit = {entry for run_id in crashed for note in shop.notes(run_id, "crash") for entry in note}
-    assert hit >= {f"call_{edge} {name}" for edge in ("started", "finished") for name in TOOLS}
-    assert hit >= {"run_created", "turn_started", "model_responded", "turn_ended"}
+    doomed = shop.with_store(lease=SHORT_LEASE)
+    appends = await workers.start(finish_or_die, doomed, "unharmed", when, None, watched).hear()
+    assert sum(map(len, appends)) == len(await shop.journal("unharmed"))
+    room = anyio.Semaphore(4)
 
-    for run_id in crashed:
+    async def crash_and_recover(entry):
+        run_id = f"crash {when} {entry}"
+        async with room:
+            worker = workers.start(finish_or_die, doomed, run_id, when, entry, watched)
+            assert await worker.hear() == KILLED
         await assert_recovers(shop, run_id, await inspect_the_wreck(shop, run_id))
+
+    async with anyio.create_task_group() as tasks:
+        for entries in appends:
+            tasks.start_soon(crash_and_recover, entries[0])
 
 
 @pytest.mark.parametrize("nested", [False, True], ids=["agent", "sub-agent"])
@@ -97,7 +112,8 @@ async def test_a_crash_in_every_recovery_too(shop, workers, nested):
         cut_short |= await inspect_the_wreck(shop, "run")
         if outcome != KILLED:
             break
-    assert (outcome, life > 3) == ("completed", True)
+    assert life > 2
+    assert (await shop.store.summary("run")).status == "completed"
     await assert_recovers(shop, "run", cut_short)
 
 

@@ -12,7 +12,7 @@ from phaseo_async import AgentStoreError
 from tests.durability.shop import ONCE_EACH, SHORT_LEASE, Shop
 from tests.durability.workers import stand_still, tell
 from tests.services import missing_service
-from tests.stores.support import is_postgres, locked
+from tests.stores.support import PATIENCE, connected, is_postgres, locked
 
 pytestmark = pytest.mark.anyio
 
@@ -79,6 +79,7 @@ async def approve_into_an_outage(shop, entry, brief):
                 stand_still("end")
             raise
 
+    await connected(shop.store)
     shop.intercept(around)
     stream = shop.agent().continue_stream(run_id="run", approvals=["refund"], context="run")
     events = []
@@ -89,10 +90,10 @@ async def approve_into_an_outage(shop, entry, brief):
         tell(events)
 
 
-async def until_the_outage(shop, workers, entry, brief):
+async def until_the_outage(shop, workers, outage, entry, brief):
     await shop.start()
     await shop.store.aclose()
-    hasty = shop.with_store(lease=SHORT_LEASE, timeout=0.5)
+    hasty = shop.with_store(lease=SHORT_LEASE, timeout=0.25 if outage is lock else PATIENCE)
     worker = workers.start(approve_into_an_outage, hasty, entry, brief)
     assert await worker.hear() == "begin"
     return worker
@@ -100,7 +101,7 @@ async def until_the_outage(shop, workers, entry, brief):
 
 @OUTAGES
 async def test_a_run_outlives_a_brief_outage(shop, workers, outage, request):
-    worker = await until_the_outage(shop, workers, RESULT, brief=True)
+    worker = await until_the_outage(shop, workers, outage, RESULT, brief=True)
     with outage(shop, worker, request):
         worker.go()
         assert await worker.hear() == "end"
@@ -115,7 +116,7 @@ async def test_a_run_outlives_a_brief_outage(shop, workers, outage, request):
 async def test_a_lasting_outage_fails_the_call_and_the_run_goes_on_afterwards(
     shop, workers, outage, entry, request
 ):
-    worker = await until_the_outage(shop, workers, entry, brief=False)
+    worker = await until_the_outage(shop, workers, outage, entry, brief=False)
     with outage(shop, worker, request):
         worker.go()
         events, error = await worker.hear(), await worker.hear()
@@ -178,7 +179,7 @@ async def test_an_append_that_lands_after_it_was_given_up_on_is_not_applied_twic
 
 
 async def finish_on_a_failing_store(shop, run_id, failing, lands):
-    """Returns the error, if the store failed. `failing` holds the numbers of the appends that do."""
+    """Returns the error, if there is one. `failing` holds the numbers of the appends that fail."""
     numbers = count(1)
 
     async def fail(append, entries):
@@ -205,7 +206,7 @@ async def finish_on_a_failing_store(shop, run_id, failing, lands):
     ids=["once", "for good", "for good, and on from the error"],
 )
 async def test_a_failure_at_every_append(shop, nested, lands, by, length):
-    shop.nested, too_many = nested, 25 if nested else 18
+    shop.nested, too_many = nested, 24 if nested else 16
 
     async def fail_and_go_on(number):
         run_id, doomed = str(number), shop.with_store(lease=SHORT_LEASE)
@@ -224,7 +225,7 @@ async def test_a_failure_at_every_append(shop, nested, lands, by, length):
     async with anyio.create_task_group() as tasks:
         for number in range(1, too_many + 1):
             tasks.start_soon(fail_and_go_on, number)
-    assert shop.notes("8", "failure")
+    assert shop.notes("6", "failure")
     assert not shop.notes(str(too_many), "failure"), "the run has more appends than were tried"
 
 

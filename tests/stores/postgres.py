@@ -31,9 +31,13 @@ def find_binaries():
 
 
 class Postgres:
-    """A throwaway cluster: `with Postgres() as server: dsn = server.new_database()`."""
+    """A throwaway cluster: `with Postgres() as server: dsn = server.new_database()`.
 
-    def __init__(self):
+    Only a power cut needs `fsync`, and with it a recovery takes many seconds on a busy disk.
+    """
+
+    def __init__(self, *, fsync=False):
+        self._fsync = "on" if fsync else "off"
         try:
             import psycopg
         except ImportError:
@@ -69,11 +73,16 @@ class Postgres:
             connection.execute(f"CREATE DATABASE {name}")
         return self.dsn(name)
 
+    def drop_database(self, dsn):
+        with self._psycopg.connect(self.dsn(), autocommit=True) as connection:
+            connection.execute(f"DROP DATABASE {dsn.rpartition('/')[2]} WITH (FORCE)")
+
     def start(self):
         """Start, unless running, and return once the server accepts connections."""
         if self._process:
             return
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "max_connections=300"]
+        settings.append(f"fsync={self._fsync}")
         options = [part for setting in settings for part in ("-c", setting)]
         self._process = self._spawn("postgres", "-D", "data", "-p", str(self.port), *options)
         while self._process.poll() is None:
@@ -137,6 +146,7 @@ def postgres():
 
 @pytest.fixture
 def postgres_dsn(postgres):
-    """An empty database. The server is started again if an earlier test left it stopped."""
+    """An empty database. The server is started again if the test leaves it stopped."""
+    yield (dsn := postgres.new_database())
     postgres.start()
-    return postgres.new_database()
+    postgres.drop_database(dsn)  # Far cheaper now than once its files have reached the disk.

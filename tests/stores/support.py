@@ -1,9 +1,10 @@
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 
 import anyio
 
+from phaseo_async import AgentStoreError
 from phaseo_async.stores import MemoryStore, PostgresStore, RunSummary, SQLiteStore
 
 PATIENCE = 60
@@ -76,3 +77,13 @@ async def until(condition):
             if await outcome if hasattr(outcome, "__await__") else outcome:
                 return
             await anyio.sleep(0.01)
+
+
+async def connected(store):
+    """On a busy machine, connecting can take longer than a test's short `timeout`."""
+
+    async def answers():
+        with suppress(AgentStoreError):
+            return await store.list() is not None
+
+    await until(answers)

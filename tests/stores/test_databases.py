@@ -13,6 +13,7 @@ from phaseo_async import AgentConfigError, AgentStoreError
 from tests.stores.support import (
     PATIENCE,
     append,
+    connected,
     execute,
     locked,
     open_store,
@@ -205,6 +206,7 @@ async def test_an_append_that_gave_up_on_a_lock_does_not_land_later(location):
     async with open_store(location) as store:
         await append(store)
         async with open_store(location, timeout=0.2) as hasty:
+            await connected(hasty)
             with locked(location), pytest.raises(AgentStoreError) as caught:
                 await append(hasty, expected=1)
         assert caught.value.retryable
