@@ -20,6 +20,7 @@ import socket
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -40,12 +41,12 @@ from starlette.routing import Mount, Route
 from phaseo_async import Agent, encode_event
 from phaseo_async.models import GatewayClient
 from phaseo_async.stores import SQLiteStore
-from phaseo_async.testing import FakeGateway, Say
+from phaseo_async.testing import FakeGateway, RecordedRequest, Say, Wait
 from phaseo_async.web import AgentService, owner_only
 
-DELTAS, PACE = 50, 0.5
+DELTAS, PACE = 30, 0.5
 """Each answer, and the seconds between its deltas."""
-RAMP = 8.0
+RAMP = 5.0
 """Seconds over which a wave's clients arrive."""
 
 
@@ -54,14 +55,19 @@ def answer_to(question: str) -> list[str]:
 
 
 def run_model(port: int) -> None:
-    asked: set[str] = set()
+    """A question is `wave/clients/number`. No answer begins before its whole wave has asked."""
+    asked: defaultdict[str, set[str]] = defaultdict(set)
+    all_asked: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
-    def answer(request: Any) -> Say:
-        question = request.messages[-1].text
-        if question in asked:
-            return Say("A second request, which makes the text wrong")
-        asked.add(question)
-        return Say(answer_to(question), pace=PACE)
+    def answer(request: RecordedRequest) -> list[Say | Wait]:
+        wave, clients, number = request.user_text.split("/")
+        if number in asked[wave]:
+            return [Say("A second request, which makes the text wrong")]
+        asked[wave].add(number)
+        if len(asked[wave]) == int(clients):
+            all_asked[wave].set()
+        stagger = Wait(PACE * int(number) / int(clients))
+        return [Wait(all_asked[wave]), stagger, Say(answer_to(request.user_text), pace=PACE)]
 
     with FakeGateway(answer, repeat=True).serve(port):
         time.sleep(24 * 3600)
@@ -160,10 +166,11 @@ async def run_wave(port: int, worker: psutil.Process, path: str, name: str, clie
         drops = path == "/runs" and number % 3 == 0
         cut_after = dice.randrange(1, DELTAS - 5) if drops else None
         await asyncio.sleep(RAMP * number / clients)
-        await Client(session, wave).chat(path, f"{name}-{number}", cut_after)
+        await Client(session, wave).chat(path, f"{name}/{clients}/{number}", cut_after)
 
+    url, timeout = f"http://127.0.0.1:{port}", aiohttp.ClientTimeout(total=900)
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector) as session:
+    async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
         everyone = asyncio.gather(*map(arrive, range(clients)))
         while not everyone.done():
             wave.most_memory = max(wave.most_memory, worker.memory_info().rss)
