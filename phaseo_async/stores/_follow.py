@@ -11,7 +11,7 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from .._core import checks
-from .._core.errors import AgentError
+from .._core.errors import AgentError, AgentStateError
 from .._core.events import Event, RunFailed, RunResumed, RunSuspended, TerminalEvent
 from .._core.journal import now
 from .._core.records import ACTIVE
@@ -106,7 +106,7 @@ class Follower:
 
     def __aiter__(self) -> Self:
         if not self._entered:
-            raise RuntimeError("Enter follow(...) with `async with` before iterating it")
+            raise AgentStateError("Enter follow(...) with `async with` before iterating it")
         return self
 
     async def __anext__(self) -> tuple[str | None, Event]:

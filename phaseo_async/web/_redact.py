@@ -60,7 +60,7 @@ def redacted(event: Event) -> Event:
 
 
 def run_view(run: RunResult[Any], expose_errors: bool) -> dict[str, Any]:
-    """A run as plain JSON. Signed reasoning and other provider state never leave the server."""
+    """A run as plain JSON. What only the provider reads, a message's `native`, is left out."""
     view: dict[str, Any] = {name: getattr(run, name) for name in _RUN_FIELDS}
     view["usage"] = msgspec.structs.asdict(run.usage)
     view["messages"] = [replace(message, native=None) for message in run.messages]

@@ -1,7 +1,7 @@
 """Refused requests, and the HTTP status of each error that can refuse a call."""
 
 from collections.abc import Mapping
-from http import HTTPStatus
+from http.client import responses
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
@@ -67,14 +67,14 @@ def refusal_for(error: AgentError | HTTPException, expose_errors: bool) -> Refus
     if isinstance(error, Refusal):
         return error
     if isinstance(error, HTTPException):
-        code = HTTPStatus(error.status_code).name.lower()
+        code = responses.get(error.status_code, "Refused").lower().replace(" ", "_")
         return Refusal(error.status_code, code, str(error.detail), headers=error.headers)
     if isinstance(error, AgentRunNotFoundError):
         return run_not_found()
     status, message = _status_of(error), str(error)
     if status >= 500:
         _log.failure("A request failed", error)
-        message = message if expose_errors else HTTPStatus(status).phrase
+        message = message if expose_errors else responses[status]
     return Refusal(status, error.code or "unexpected_error", message, recovery=error.recovery)
 
 

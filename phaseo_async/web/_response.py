@@ -180,7 +180,8 @@ class _Connection:
 
     async def finish(self) -> None:
         self._finished = True
-        await self._write({"type": "http.response.body", "body": b""})
+        with anyio.move_on_after(STALLED_AFTER):
+            await self._write({"type": "http.response.body", "body": b""})
 
     async def watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

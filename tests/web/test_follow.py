@@ -14,6 +14,7 @@ from phaseo_async import (
     AgentConflictError,
     AgentGatewayError,
     AgentRunNotFoundError,
+    AgentStateError,
     AgentStoreError,
     ModelRetry,
     ToolContext,
@@ -323,6 +324,11 @@ async def test_an_id_that_the_run_lacks_is_refused(store, after):
     with pytest.raises(AgentConfigError) as raised:
         await followed(store, after=after)
     assert raised.value.code == "invalid_event_id"
+
+
+async def test_iterating_without_entering_is_explained(store):
+    with pytest.raises(AgentStateError, match="async with"):
+        await take(follow(store, "r"))
 
 
 @pytest.mark.parametrize("patience", [0, 0.05])

@@ -2,14 +2,24 @@
 
 import json
 
+import anyio
 import pytest
 import structlog
 from fastapi import HTTPException
 
 from phaseo_async import Agent, AgentStoreError, ModelRetry, tool
 from phaseo_async.stores import MemoryStore
-from phaseo_async.testing import Call, ErrorFrame, FakeGateway, HttpError, Say
-from tests.web.support import error_of, frames_from, parse, served, text_of, types_of
+from phaseo_async.testing import Call, ErrorFrame, FakeGateway, HttpError, Say, Wait
+from tests.web.support import (
+    error_of,
+    frames_from,
+    last_id,
+    parse,
+    reading,
+    served,
+    text_of,
+    types_of,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -216,6 +226,29 @@ async def test_a_store_that_is_down_is_a_503_whose_cause_is_only_logged():
     assert (*error_of(response), response.headers["retry-after"]) == (503, "store_failed", "1")
     assert "SECRET" not in response.text
     assert "SECRET" in logs[0]["error"]
+
+
+async def test_a_store_that_fails_under_a_reader_ends_its_stream():
+    class Failing(MemoryStore):
+        is_down = False
+
+        async def read(self, run_id, after=0):
+            if self.is_down:
+                raise AgentStoreError("SECRET host is down")
+            return await super().read(run_id, after)
+
+    store, go = Failing(), anyio.Event()
+    agent = Agent("a", client=FakeGateway(["One", Wait(go), " two"]), state=store)
+    async with served(agent) as client, reading(client, "/runs", START) as reader:
+        await reader.read_text("One")
+        store.is_down = True
+        go.set()
+        frames = await reader.read_all()
+        store.is_down = False
+        rest = await frames_from(client, "/runs/r/events", after=last_id(frames))
+    assert (frames[-1].id, frames[-1].data["error_details"]["code"]) == (None, "store_failed")
+    assert b"SECRET" not in reader.body
+    assert (text_of(frames + rest), rest[-1].type) == ("One two", "run.completed")
 
 
 async def test_authenticate_may_refuse_in_its_own_way_but_must_name_callers_in_text():
