@@ -37,7 +37,7 @@ class HostedClient:
         retry: The bounds on repeating a request, on reconnecting and on following a turn up.
         request_timeout: Seconds to wait for a reply. Input can be held for minutes while an
             executor connects.
-        idle_timeout: Seconds of silence after which the event stream is opened afresh.
+        idle_timeout: Seconds without an event after which the event stream is opened afresh.
         headers: For every request, such as `OpenAI-Project`.
     """
 

@@ -33,6 +33,7 @@ class Feed:
         self._opened_at: float | None = None
         self._was_sound = False
         self._last_drop = -math.inf
+        self._quiet_until = math.inf
         self.request_id: str | None = None
         self.broken: AgentHostedError | None = None
 
@@ -40,6 +41,7 @@ class Feed:
         """Subscribe. A transient failure is left in `broken`: the saved state may still answer."""
         http = self._remote.http
         await self.aclose()
+        self._quiet_until = math.inf
         self._reader = SSEReader(http.limits.event_bytes)
         self.broken, self._opened_at, self._was_sound = None, None, False
         try:
@@ -53,14 +55,15 @@ class Feed:
     async def read(self, deadline: float) -> list[Event]:
         """The next events. If there are none, the connection may now be `broken`."""
         frames: list[tuple[str, bytes]] = []
+        # Keep-alives do not count: were an event lost, only the saved state would show it.
+        quiet_until = anyio.current_time() + self._remote.http.idle_timeout
+        self._quiet_until = min(self._quiet_until, quiet_until)
         try:
-            with anyio.CancelScope(deadline=deadline) as waiting:
+            with anyio.CancelScope(deadline=min(deadline, self._quiet_until)) as waiting:
                 chunk = await self._exchange.read()
             if waiting.cancelled_caught or not chunk:
-                self.broken, self._was_sound = (
-                    stream_closed(),
-                    self._was_sound or waiting.cancel_called,
-                )
+                self.broken = stream_closed()
+                self._was_sound |= waiting.cancelled_caught
             else:
                 frames = self._reader.feed(chunk)
         except AgentGatewayError as cause:
@@ -68,7 +71,8 @@ class Feed:
             self._was_sound |= cause.code == "stream_idle"
         events = (read_event(data) for _, data in frames)
         fresh = [event for event in events if event is not None and self._is_new(event)]
-        self._was_sound |= bool(fresh)
+        if fresh:
+            self._was_sound, self._quiet_until = True, math.inf
         return fresh
 
     async def wait_to_reconnect(self) -> None:

@@ -51,7 +51,7 @@ class Http:
         self.retry = retry
         self.limits = limits
         self._request_timeout = request_timeout
-        self._idle_timeout = idle_timeout
+        self.idle_timeout = idle_timeout
         self._pool = Pool(httpx.URL(endpoint.base_url), "httpx")
         self._secrets = [endpoint.key] if endpoint.key else []
         self._headers = httpx.Headers(
@@ -93,7 +93,7 @@ class Http:
         return Reply(data, response.headers.get("x-request-id"))
 
     def new_stream(self) -> Exchange:
-        return Exchange(self._pool, self._idle_timeout, self._secrets)
+        return Exchange(self._pool, self.idle_timeout, self._secrets)
 
     async def subscribe(self, exchange: Exchange, path: str) -> str | None:
         """Open an event stream, and return the id of that request."""

@@ -178,6 +178,7 @@ class HostedSession:
             await remote.http.retrying(submit)
         with suppress(AgentRunNotFoundError):
             await cancel_run(self._local.store, self.id)
+        await self.refresh()
 
     async def update(self, *, model: str | None = None, service_tier: str | None = None) -> None:
         """Switch the model or the service tier of later turns."""

@@ -1,5 +1,6 @@
 """The stream drops, repeats itself or says something new, and the text stays exact."""
 
+import random
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from phaseo_async.models import Limits
 from phaseo_async.testing import (
     Call,
     Cut,
+    Drop,
     FakeHostedService,
     Finish,
     HostedEvent,
@@ -43,10 +45,10 @@ def event(name, **fields):
     return HostedEvent({"type": f"agent.session.{name}", **fields})
 
 
-async def play_exactly(fake):
+async def play_exactly(fake, retry=QUICK):
     (look, looked), (pay, paid) = counting("look"), counting("pay")
     with fake.serve() as url:
-        async with HostedClient(KEY, url, retry=QUICK) as client:
+        async with HostedClient(KEY, url, retry=retry) as client:
             session = await client.create_session(model="m", tools=[look, pay])
             events, result = await collect(session.stream("Refund"))
     assert not any(isinstance(event, ResponseReset) for event in events)
@@ -55,7 +57,8 @@ async def play_exactly(fake):
     assert result.output == "Paid the the café 💶."
     assert [item["command"] for step in result.steps for item in step.server_items] == ["ls"]
     assert (sorted(looked), paid, len(results(fake))) == ([1, 2], [3], 3)
-    assert (fake.messages, len(sent(fake, "submit"))) == (["Refund"], 4)
+    assert fake.messages == ["Refund"]
+    return len(sent(fake, "submit"))
 
 
 async def test_the_sweep_covers_the_whole_turn():
@@ -70,7 +73,8 @@ async def test_the_sweep_covers_the_whole_turn():
 )
 @pytest.mark.parametrize("after", range(1, EVENTS + 1))
 async def test_a_drop_at_any_event_changes_nothing(after, hold, reset):
-    await play_exactly(FakeHostedService(TURN).drop_stream(after=after, hold=hold, reset=reset))
+    fake = FakeHostedService(TURN).drop_stream(after=after, hold=hold, reset=reset)
+    assert await play_exactly(fake) == 4
 
 
 async def test_a_drop_at_every_event_at_once_changes_nothing():
@@ -78,6 +82,29 @@ async def test_a_drop_at_every_event_at_once_changes_nothing():
     for after in range(1, EVENTS + 1):
         fake.drop_stream(after=after, hold=True)
     await play_exactly(fake)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("seed", range(12))
+async def test_faults_on_every_route_at_once_change_nothing(seed):
+    chance, fake = random.Random(seed), FakeHostedService(TURN)
+    faults = [None, None, None, Drop(), HttpError(500, code="internal_error"), Cut(reset=True)]
+    for route in ("submit", "stream", "get_session", "get_turn", "list_turns", "list_items"):
+        for _ in range(20):
+            fake.fail(route, chance.choice(faults), accepted=chance.random() < 0.5)
+    for after in chance.sample(range(1, EVENTS + 1), 6):
+        fake.drop_stream(after=after, reset=chance.random() < 0.5)
+    await play_exactly(fake, ModelRetry(25, backoff=0))
+
+
+async def test_keep_alives_do_not_hide_a_lost_event(fake, url):
+    heard_nothing = [HostedEvent({"type": "keep-alive", "event_id": "same"}), Wait(0.02)]
+    fake.add([*heard_nothing * 2000, "Unreached"])
+    client = HostedClient(KEY, url, retry=QUICK, idle_timeout=1)
+    session = await client.create_session(model="m")
+    fake.fail("get_turn", HttpError(200, body={"id": "turn_1", "status": "completed"}))
+    assert (await session.run("Hi")).status == "completed"
+    assert fake.events_sent < 2000
 
 
 async def test_after_a_gap_the_rest_of_a_message_comes_whole_and_the_next_is_live(fake, session):
