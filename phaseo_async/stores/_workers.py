@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import anyio
@@ -72,7 +73,7 @@ class Workers(Generic[S]):
     ) -> None:
         self._name = name
         self._timeout = timeout
-        self._new_crew = lambda: _Crew(new_session, size)
+        self._new_crew = partial(_Crew, new_session, size)
         self._crew = self._new_crew()
 
     async def call(self, work: Callable[[S], T]) -> T:

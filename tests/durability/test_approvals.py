@@ -18,8 +18,8 @@ both_shapes = pytest.mark.parametrize("nested", [False, True], ids=["agent", "su
 async def click(answer, **options):
     try:
         return (await answer(**options)).status
-    except AgentConflictError:
-        return "conflict"
+    except AgentConflictError as error:
+        return "began, and lost" if error.code == "lease_lost" else "conflict"
 
 
 async def click_together(answers):

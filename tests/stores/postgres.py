@@ -23,7 +23,7 @@ PASSWORD = "test-Passw0rd"
 SHUTDOWN_SIGNALS = {"fast": signal.SIGINT, "immediate": signal.SIGQUIT}
 
 
-def find_binaries():
+def find_binaries() -> Path | None:
     if initdb := shutil.which("initdb"):
         return Path(initdb).parent
     installed = Path("/usr/lib/postgresql").glob("*/bin")
@@ -36,7 +36,7 @@ class Postgres:
     Only a power cut needs `fsync`, and with it a recovery takes many seconds on a busy disk.
     """
 
-    def __init__(self, *, fsync=False):
+    def __init__(self, *, fsync: bool = False) -> None:
         self._fsync = "on" if fsync else "off"
         try:
             import psycopg
@@ -64,10 +64,10 @@ class Postgres:
         self.stop("immediate")
         shutil.rmtree(self._folder)
 
-    def dsn(self, database="postgres"):
+    def dsn(self, database: str = "postgres") -> str:
         return f"postgresql://phaseo:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
-    def new_database(self):
+    def new_database(self) -> str:
         name = f"test_{next(self._numbers)}"
         with self._psycopg.connect(self.dsn(), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
