@@ -7,14 +7,16 @@ journal says is pending, are ever taken from it.
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 from starlette.requests import Request
 
-from .. import Approval, Event, Message, Rejection, RunResult, TerminalEvent
+from .. import Approval, Event, Message, Rejection, RunCancelled, RunResult, TerminalEvent
 from ..stores import Replay
 from ._chat_transcript import Change, Content, Transcript
 from ._redact import redacted
@@ -36,6 +38,7 @@ class Turn:
     """Where a turn starts in the journal, and the user's message that began it, if one did."""
 
     position: int
+    at: datetime
     said: Content | None
 
 
@@ -50,7 +53,7 @@ class Answers:
         return any(vars(self).values())
 
 
-class Encoder:
+class Encoder(ABC):
     """Turns one turn's events into a protocol's frames. Subclasses say how."""
 
     headers: Mapping[str, str] = {}
@@ -61,14 +64,14 @@ class Encoder:
         self._unsent: list[Json | str] = list(self.opening())
         self._ended = False
 
-    def opening(self) -> Iterable[Json]:
-        raise NotImplementedError
+    @abstractmethod
+    def opening(self) -> Iterable[Json]: ...
 
-    def change(self, change: Change) -> Iterable[Json]:
-        raise NotImplementedError
+    @abstractmethod
+    def change(self, change: Change) -> Iterable[Json]: ...
 
-    def ending(self, event: TerminalEvent) -> Iterable[Json | str]:
-        raise NotImplementedError
+    @abstractmethod
+    def ending(self, event: TerminalEvent) -> Iterable[Json | str]: ...
 
     def attach(self, response: EventStreamResponse) -> EventStreamResponse:
         response.encode = self._encode
@@ -81,7 +84,8 @@ class Encoder:
         chunks, self._unsent = self._unsent, []
         for change in self.transcript.add(event):
             chunks += self.change(change)
-        if isinstance(event, TerminalEvent):
+        overtaken = self.transcript.ends_cancelled and not isinstance(event, RunCancelled)
+        if isinstance(event, TerminalEvent) and not overtaken:
             chunks += self.ending(event)
             self._ended = True
         return "".join(f"data: {c if isinstance(c, str) else as_json(c)}\n\n" for c in chunks)
@@ -137,6 +141,7 @@ class Chat:
         """Stream the latest turn again, and wind `transcript` back to its start."""
         start = self.turns[-1].position
         self.transcript, _ = self._add_up(start + 1)
+        self.transcript.ends_cancelled = self.run is not None and self.run.status == "cancelled"
         return await self._service.events(self._request, self.run_id, after=str(start))
 
     def _add_up(self, count: int) -> tuple[Transcript, RunResult[Any] | None]:
@@ -150,8 +155,6 @@ class Chat:
         if not count:
             return transcript, None
         run = replay.result()
-        if run.pause is None:
-            transcript.pause = None  # A pause can be cancelled without a new turn.
         for exchange in transcript.exchanges:
             for reply in exchange.replies:
                 if not reply.whole:  # No stored event carries the text that was cut short.
@@ -164,6 +167,7 @@ class _Entry(msgspec.Struct):
     """Events do not carry the user's messages, so they are read from the journal's format."""
 
     type: str
+    at: datetime
     messages: tuple[Message, ...] = ()
 
 
@@ -174,7 +178,7 @@ def read_turns(entries: Iterable[bytes]) -> list[Turn]:
         if entry.type in ("run_created", "turn_started"):
             said = next((m.content for m in reversed(entry.messages) if m.role == "user"), said)
         if entry.type == "turn_started":
-            turns.append(Turn(position, said))
+            turns.append(Turn(position, entry.at, said))
             said = None
     return turns
 

@@ -18,6 +18,7 @@ from .. import (
     ReasoningDelta,
     ResponseItem,
     ResponseReset,
+    RunCancelled,
     RunFailed,
     RunSuspended,
     RunWaitingForHuman,
@@ -130,6 +131,8 @@ class Transcript:
         self.pause: Pause | None = None
         self.reviewed_steps: set[int] = set()
         self.reply: Reply | None = None
+        self.ends_cancelled = False
+        """A paused run can be cancelled, and a replay must then go on past the pause."""
         self._items: list[dict[str, Any]] = []
 
     def begin_turn(self, said: Content | None) -> bool:
@@ -149,6 +152,8 @@ class Transcript:
             return [Began(self.reply)]
         if isinstance(event, RunWaitingForHuman):
             return self._take_pause(event)
+        if isinstance(event, RunCancelled):
+            self.pause = None
         if reply is None or reply.whole:
             return self._add_to_call(event)
         return self._add_to_reply(reply, event)

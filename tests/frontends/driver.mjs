@@ -25,7 +25,8 @@ globalThis.openChat = async ({ version, api, id, user, ...options }) => {
     messages: options.messages ?? [],
     pushMessage: (message) => (state.messages = [...state.messages, structuredClone(message)]),
     popMessage: () => (state.messages = state.messages.slice(0, -1)),
-    replaceMessage: (at, message) => (state.messages = state.messages.with(at, structuredClone(message))),
+    replaceMessage: (at, message) =>
+      (state.messages = state.messages.with(at, structuredClone(message))),
     snapshot: (value) => structuredClone(value),
   };
   const transport = new ai.DefaultChatTransport({ api, headers: { "x-user": user } });

@@ -68,7 +68,7 @@ class Shop:
             **options,
         )
 
-    def service(self, *, max_body_bytes=100_000, **options):
+    def service(self, **options):
         """`guest` owns runs but cannot answer their pauses."""
         return AgentService(
             self.agent(**options),
@@ -76,7 +76,7 @@ class Shop:
             authorize=lambda caller, action, run: (
                 run is not None and run.owner == caller and (caller, action) != ("guest", "decide")
             ),
-            max_body_bytes=max_body_bytes,
+            max_body_bytes=100_000,
         )
 
     def last_history(self):
@@ -111,11 +111,11 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-def call(method, url, user="ann", **options):
-    headers = {"x-user": user} if user else {}
-    return httpx.request(
-        method, url, headers=headers | options.pop("headers", {}), timeout=60, **options
-    )
+def call(method, url, user="ann", *, headers=None, **options):
+    signed_in = {"x-user": user} if user else {}
+    # Plain HTTP on loopback, for which loading the certificates would take longer than the call.
+    options |= {"verify": False, "timeout": 60}
+    return httpx.request(method, url, headers=signed_in | (headers or {}), **options)
 
 
 class ClientError(Exception):

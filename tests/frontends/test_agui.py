@@ -146,6 +146,15 @@ def test_a_reloaded_page_gets_the_interrupt_and_a_repeated_resume_pays_once(shop
     assert (shop.refunds, client.messages) == ([3400], once)
 
 
+def test_a_cancelled_pause_is_not_offered_again(shop, client):
+    shop.model.add(REFUND)
+    client.say("Refund me")
+    call("POST", f"{client.url}/runs/t1/cancel")
+    client.resume({"call_1": {"approved": True}})
+    assert client.events[-1]["outcome"] == {"type": "cancelled"}
+    assert (client.interrupts, shop.refunds) == ([], [])
+
+
 def test_a_sub_agents_call_is_approved_like_any_other(shop, client):
     shop.model.add(Call("clerk", {"input": "Pay"}), REFUND, "Clerk paid", "Done")
     client.say("Refund me")
@@ -223,6 +232,20 @@ def test_running_again_after_a_lost_connection_gives_exactly_the_text(shop, clie
     client.node("await sent")
     assert client.messages == [("user", "Hi"), ("assistant", "First half, second half")]
     assert len(shop.model.requests) == 1
+
+
+def test_repeated_call_ids_and_broken_arguments_end_as_they_were_saved(shop, connect):
+    client = connect(on_tool_error="return-to-model")
+    twins = [Call("find_order", {"order": order}, id="twin") for order in "12"]
+    shop.model.add([*twins, Wait(shop.gate)], Call("find_order", "{oops", id="twin"), "Done")
+    client.start("Hi", until="twin")
+    shop.gate.set()
+    client.node("await sent")
+    live = client.messages
+    assert live[1][2:] == (("find_order", {"order": "1"}), ("find_order", {"order": "2"}))
+    client.open()
+    client.run()
+    assert client.messages == live
 
 
 def test_a_cancelled_run_keeps_its_text_and_a_reload_does_not_restart_it(shop, client):

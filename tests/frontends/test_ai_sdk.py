@@ -7,7 +7,7 @@ import pytest
 
 from phaseo_async.testing import Call, Cut, ErrorFrame, HttpError, Say, Stall, Think, Wait
 
-from .support import HOSTILE, REFUND, SECRET, call, review_once, wait_until
+from .support import HOSTILE, REFUND, SECRET, call, review_once, serving, wait_until
 
 DOCS = Path(__file__).parents[2] / "docs" / "frontends.md"
 
@@ -223,6 +223,29 @@ def test_resuming_gives_exactly_the_text_from_one_request(shop, client, reloads)
     client.do("await sent")
     assert (len(client.messages), client.parts()) == (2, [("text", "First half, second half")])
     assert len(shop.model.requests) == 1
+
+
+def test_a_run_that_a_restart_suspended_is_taken_up_by_another_worker(shop, client):
+    shop.model.add(["Lost words", Stall()], "The whole answer")
+    with serving(shop.service()) as url:
+        Client(client.node, url, client.version).start("Hi", until="Lost words")
+    client.reload()
+    client.do("await chat.resumeStream()", fails="run_suspended")
+    client.do("await chat.regenerate()")
+    assert (len(client.messages), client.parts()) == (2, [("text", "The whole answer")])
+
+
+def test_repeated_call_ids_and_broken_arguments_end_as_they_were_saved(shop, connect):
+    client = connect(on_tool_error="return-to-model")
+    twins = [Call("find_order", {"order": order}, id="twin") for order in "12"]
+    shop.model.add([*twins, Wait(shop.gate)], Call("find_order", "{oops", id="twin"), "Done")
+    client.start("Hi", until="twin")
+    shop.gate.set()
+    client.do("await sent")
+    live = client.parts()
+    assert [part[1] for part in live] == [*["output-available"] * 2, "output-error", "Done"]
+    client.reload()
+    assert client.parts() == live
 
 
 def test_resuming_a_new_chat_does_nothing(client):

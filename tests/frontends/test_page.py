@@ -149,6 +149,7 @@ def test_stopping_keeps_the_text_and_hangs_up_on_the_model(shop, page):
     button(page, "Stop").click()
     expect_status(page, "Cancelled")
     assert shop.model.hangups == 1
+    expect(page.locator(".span .label")).to_have_text("model")
     page.reload()
     expect_status(page, "Cancelled")
     say(page, "Shorter")
@@ -302,7 +303,7 @@ def test_a_run_that_does_not_exist_is_said_so(page):
 def test_nothing_but_the_files_is_served_without_the_token(shop, serve):
     url = serve(page_app(shop.agent(), token=TOKEN))
     assert "default-src 'none'" in call("GET", url).headers["content-security-policy"]
-    for headers in ({}, {"authorization": "Bearer "}, {"authorization": f"Bearer {TOKEN}x"}):
+    for headers in ({}, {"authorization": "Bearer"}, {"authorization": f"Bearer {TOKEN}x"}):
         for path in ("/page/agent", "/page/runs", "/page/runs/x", "/runs", "/runs/x/events"):
             assert call("GET", url + path, headers=headers).status_code == 401
         assert call("POST", f"{url}/runs", headers=headers, json={"input": "x"}).status_code == 401

@@ -138,7 +138,8 @@ async def _saved_run(service: AgentService, request: Request) -> Response:
         {"usage": step.usage, "inputs": {call.id: call.input for call in step.tool_calls}}
         for step in run.steps
     ]
-    return _json({"inputs": [_as_text(t.said) for t in turns], "steps": steps, "usage": run.usage})
+    inputs = {turn.at: _as_text(turn.said) for turn in turns}
+    return _json({"inputs": inputs, "steps": steps, "usage": run.usage})
 
 
 def _as_text(said: Content | None) -> str:

@@ -33,7 +33,8 @@ export async function request(path, { body, headers, signal } = {}) {
   throw new Refusal(response.status, problem?.error?.message ?? `HTTP ${response.status}`);
 }
 
-export const getJson = async (path, options) => parseJson(await (await request(path, options)).text());
+export const getJson = async (path, options) =>
+  parseJson(await (await request(path, options)).text());
 
 /** The `{id, event}` of each frame. `EventSource` can neither POST nor send a header. */
 export async function* readEvents(response) {

@@ -66,7 +66,8 @@ function answerForm(call, session) {
   const { pause } = session.run;
   const answers = (pause.answers ??= new Map());
   const node = el("div.answer", { role: "group", ariaLabel: `Answer ${call.name}` });
-  const button = (kind, label, onclick) => el(`button.button.${kind}`, { type: "button", onclick }, label);
+  const button = (kind, label, onclick) =>
+    el(`button.button.${kind}`, { type: "button", onclick }, label);
 
   function show(...children) {
     const hadFocus = node.contains(document.activeElement);
@@ -92,7 +93,11 @@ function answerForm(call, session) {
   }
 
   function showField(label, value, action, submit) {
-    const field = el("textarea", { value, spellcheck: false, rows: Math.min(12, value.split("\n").length + 1) });
+    const field = el("textarea", {
+      value,
+      spellcheck: false,
+      rows: Math.min(12, value.split("\n").length + 1),
+    });
     const error = el("p.error", { role: "alert" });
     const confirm = button("primary", action, () => {
       try {
@@ -109,7 +114,8 @@ function answerForm(call, session) {
   const edit = () =>
     showField("New arguments, as JSON", json(call.input, 2), "Approve these", (text) => {
       const input = parseJson(text);
-      if (!text.trimStart().startsWith("{")) throw new Error("The arguments must be a JSON object.");
+      if (!text.trimStart().startsWith("{"))
+        throw new Error("The arguments must be a JSON object.");
       decide("Approved with edits", { approval: { id: call.id, input } });
     });
   const reject = () =>

@@ -20,7 +20,7 @@ function turnView(session) {
   return {
     node: el("article.turn", {}, said, steps, ending),
     update(turn) {
-      setText(said, run.saved.inputs[turn.index] ?? "");
+      setText(said, run.saved.inputs[turn.timestamp] ?? "");
       showSteps(turn.steps);
       showEnding(turn.ending ? [turn.ending] : []);
     },
@@ -65,14 +65,18 @@ function endingView(event, session) {
     node.append(el("div", {}, el("p", {}, event.error), el("code", {}, facts)));
     actions.append(button("Try again", {}));
   } else if (event.status === "cancelled" || event.status === "suspended") {
-    node.append(el("p", {}, event.status === "cancelled" ? "Stopped." : "The run was interrupted."));
+    node.append(
+      el("p", {}, event.status === "cancelled" ? "Stopped." : "The run was interrupted."),
+    );
     actions.append(button("Continue", {}));
   } else if (event.status === "stopped") {
     node.append(el("p", {}, `A stop condition matched: ${event.stop_reason}`));
   } else if (event.pause?.kind === "human_review") {
     const { reason, payload } = event.pause;
     node.classList.add("wait");
-    node.append(el("div", {}, el("p", {}, reason), payload != null && el("pre", {}, plain(payload))));
+    node.append(
+      el("div", {}, el("p", {}, reason), payload != null && el("pre", {}, plain(payload))),
+    );
     actions.append(el("span.hint", {}, "Reply below, or"), button("Accept", { accept: true }));
   }
   node.hidden = node.childElementCount === 0;

@@ -108,7 +108,8 @@ function setDraft(text) {
 
 function showPanel(name) {
   document.body.dataset.panel = name;
-  for (const tab of document.querySelectorAll(".tabs button")) tab.ariaPressed = tab.dataset.panel === name;
+  for (const tab of document.querySelectorAll(".tabs button"))
+    tab.ariaPressed = tab.dataset.panel === name;
 }
 
 message.value = sessionStorage.getItem(DRAFT) ?? "";
@@ -124,7 +125,11 @@ byId("composer").onsubmit = (event) => {
 };
 byId("unlock").onsubmit = (event) => {
   event.preventDefault();
-  setToken(byId("token").value.trim().replace(/^.*#token=/, ""));
+  setToken(
+    byId("token")
+      .value.trim()
+      .replace(/^.*#token=/, ""),
+  );
   start();
 };
 byId("suggestion").onclick = () => say(byId("suggestion").textContent).then(() => message.focus());
@@ -134,7 +139,8 @@ byId("new-run").onclick = () => {
   message.focus();
 };
 byId("runs").onclick = () => showPanel("chat");
-for (const tab of document.querySelectorAll(".tabs button")) tab.onclick = () => showPanel(tab.dataset.panel);
+for (const tab of document.querySelectorAll(".tabs button"))
+  tab.onclick = () => showPanel(tab.dataset.panel);
 addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing && session?.run.active) session.stop();
 });

@@ -1,7 +1,11 @@
 // What a run's events add up to. Nothing here touches the page or the network.
 
 const ENDINGS = ["completed", "stopped", "waiting_for_human", "suspended", "cancelled", "failed"];
-const CALL_ENDINGS = { "tool.completed": "done", "tool.failed": "failed", "tool.rejected": "rejected" };
+const CALL_ENDINGS = {
+  "tool.completed": "done",
+  "tool.failed": "failed",
+  "tool.rejected": "rejected",
+};
 
 export class Run {
   id = null;
@@ -9,8 +13,8 @@ export class Run {
   /** Each has its `steps` for the chat, its `spans` for the timeline, and in the end an `ending`. */
   turns = [];
   calls = new Map();
-  /** What events do not carry: each turn's `inputs`, and each step as it was saved. */
-  saved = { inputs: [], steps: [], usage: {} };
+  /** What events do not carry: `inputs` by their turn's timestamp, and each step as it was saved. */
+  saved = { inputs: {}, steps: [], usage: {} };
   #steps = new Map();
   #attempt = null;
 
@@ -27,10 +31,13 @@ export class Run {
   }
 
   apply(event) {
-    const at = Date.parse(event.timestamp);
+    // Time passes, and no work is done, before a dead worker is noticed or a pause is cancelled.
+    const lost = event.error_details?.code === "worker_lost";
+    const late = this.turn && (lost || (this.turn.ending && event.type !== "run.resumed"));
+    const at = late ? this.turn.latest : Date.parse(event.timestamp);
     const [subject, verb] = event.type.split(".");
     this.id ??= event.run_id;
-    if (event.type === "run.started" || event.type === "run.resumed") this.#beginTurn(at);
+    if (event.type === "run.started" || event.type === "run.resumed") this.#beginTurn(event, at);
     else if (!this.turn) return;
     else if (subject === "run" && ENDINGS.includes(verb)) this.#endTurn(event, at);
     else if (event.type === "step.started") this.#beginStep(event.step_index, at);
@@ -41,22 +48,34 @@ export class Run {
     this.turn.latest = Math.max(this.turn.latest, at);
   }
 
-  #beginTurn(at) {
+  #beginTurn({ timestamp }, at) {
     if (this.active) this.#closeSpans(this.turn.latest); // Its worker died.
     for (const call of this.calls.values()) {
       if (call.state === "waiting") Object.assign(call, { state: "queued", needs: null });
     }
-    this.turns.push({ index: this.turns.length, start: at, latest: at, steps: [], spans: [] });
+    this.turns.push({
+      index: this.turns.length,
+      timestamp,
+      start: at,
+      latest: at,
+      steps: [],
+      spans: [],
+    });
     this.status = "running";
   }
 
   #endTurn(event, at) {
     this.turn.ending = event;
     this.status = event.status;
+    const onPurpose = event.status === "cancelled" || event.status === "suspended";
+    if (onPurpose && this.#attempt?.tone === "bad" && this.turn.spans.includes(this.#attempt)) {
+      this.#attempt.tone = "idle";
+    }
     this.#closeSpans(at);
     for (const call of this.calls.values()) {
       const open = ["writing", "queued", "running", "waiting"].includes(call.state);
-      if (open && event.status !== "waiting_for_human") Object.assign(call, { state: "stopped", needs: null });
+      if (open && event.status !== "waiting_for_human")
+        Object.assign(call, { state: "stopped", needs: null });
     }
     for (const { call: asked, kind } of event.pause?.pending_tool_calls ?? []) {
       const call = this.#call(this.#steps.get(event.step_index), asked.id, asked.name);
@@ -152,9 +171,11 @@ export class Run {
   /** A sub-agent's work shows as its call's progress. Its own calls have cards once they pause. */
   #applyChild(call, inner, at) {
     if (inner.type === "step.started" || inner.type === "response.reset") call.progress = "";
-    else if (inner.type === "response.output_text.delta") call.progress = (call.progress ?? "") + inner.delta;
+    else if (inner.type === "response.output_text.delta")
+      call.progress = (call.progress ?? "") + inner.delta;
     else if (inner.type === "tool.started") call.progress = `Running ${inner.tool_name}`;
-    if (inner.type.startsWith("tool.")) this.#applyTool(inner, `${call.id}/${inner.tool_call_id}`, at);
+    if (inner.type.startsWith("tool."))
+      this.#applyTool(inner, `${call.id}/${inner.tool_call_id}`, at);
   }
 
   #giveUpOn(ids) {

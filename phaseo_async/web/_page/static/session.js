@@ -69,6 +69,7 @@ export class Session {
 
   async #readToEnd(response) {
     const { signal } = this.#closed;
+    const began = response !== null;
     for (let failures = 0; !signal.aborted; response = null) {
       try {
         const headers = this.#lastEventId ? { "Last-Event-ID": this.#lastEventId } : {};
@@ -78,6 +79,7 @@ export class Session {
           failures = 0;
           this.#take(frame);
         }
+        if (began) this.sending = false;
         if (!this.run.active) return;
       } catch (error) {
         const final = error instanceof Refusal && error.status < 500 && error.status !== 429;

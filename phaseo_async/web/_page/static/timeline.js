@@ -8,10 +8,17 @@ import { count, dollars, duration } from "./format.js";
 export function timelineView(parent, run) {
   const [time, tokens, cost] = [el("dd"), el("dd"), el("dd")];
   const total = (name, value) => el("div", {}, el("dt", {}, name), value);
-  const totals = el("dl.totals", {}, total("Time", time), total("Tokens", tokens), total("Cost", cost));
+  const totals = el(
+    "dl.totals",
+    {},
+    total("Time", time),
+    total("Tokens", tokens),
+    total("Cost", cost),
+  );
   const empty = el("p.hint", {}, "Steps, retries and tools appear here as they happen.");
   const turns = el("div");
-  const endOf = (turn) => (turn === run.turn && run.active ? Math.max(Date.now(), turn.latest) : turn.latest);
+  const endOf = (turn) =>
+    turn === run.turn && run.active ? Math.max(Date.now(), turn.latest) : turn.latest;
   const showTurns = list(turns, () => turnView(run, endOf));
   parent.append(totals, empty, turns);
   return () => {
@@ -26,7 +33,11 @@ export function timelineView(parent, run) {
 
 function turnView(run, endOf) {
   const [name, took, steps] = [el("span"), el("span"), el("div")];
-  const showSteps = list(steps, () => stepView(run), (group) => group.index);
+  const showSteps = list(
+    steps,
+    () => stepView(run),
+    (group) => group.index,
+  );
   return {
     node: el("section.lap", {}, el("h3", {}, name, took), steps),
     update(turn) {
@@ -35,7 +46,9 @@ function turnView(run, endOf) {
       setText(took, duration(scale.end - scale.start));
       const groups = Map.groupBy(turn.spans, (span) => span.step);
       const began = (index) => turn.steps.some((step) => step.index === index);
-      showSteps([...groups].map(([index, spans]) => ({ index, spans, scale, began: began(index) })));
+      showSteps(
+        [...groups].map(([index, spans]) => ({ index, spans, scale, began: began(index) })),
+      );
     },
   };
 }
@@ -49,7 +62,10 @@ function stepView(run) {
       const used = (began && run.saved.steps[index]?.usage) || {};
       const tokens = `${count(used.input_tokens ?? 0)} in · ${count(used.output_tokens ?? 0)} out`;
       setText(name, `Step ${index + 1}${began ? "" : ", continued"}`);
-      setText(usage, [used.total_tokens && tokens, used.cost && dollars(used.cost)].filter(Boolean).join(" · "));
+      setText(
+        usage,
+        [used.total_tokens && tokens, used.cost && dollars(used.cost)].filter(Boolean).join(" · "),
+      );
       showSpans(spans.map((span) => ({ span, scale })));
     },
   };
