@@ -138,9 +138,11 @@ async def count_writes(client: Client, dsn: str, model: Model, *, followed: bool
         worker = AgentWorker(client, counted, state=there)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(worker.run)
-            stream = await RemoteAgent(client, counted, state=here).stream("Go").start()
+            stream = RemoteAgent(client, counted, state=here).stream("Go")
             if followed:
-                await stream.result()
+                async for _ in stream:
+                    pass
+            await stream.result()
             workflow = client.get_workflow_handle(f"phaseo/counted/{stream.run_id}")
             await workflow.result()
             worker.drain()

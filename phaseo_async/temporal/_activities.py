@@ -80,11 +80,11 @@ class Activities:
                 return Progress(0)
             elif summary.interrupted or summary.position == work.expired:
                 with suppress(AgentConflictError):  # Someone else has got there first.
-                    await self._take_turn(summary)
+                    await self._take_turn(summary, watched=work.watched)
             else:
                 return Progress(summary.position, expires_in=await self._time_to_answer(summary))
 
-    async def _take_turn(self, summary: RunSummary) -> None:
+    async def _take_turn(self, summary: RunSummary, *, watched: bool) -> None:
         turn = await read_latest_turn(self._store, summary.run_id)
         if turn.position != summary.position:
             return
@@ -92,7 +92,8 @@ class Activities:
             if summary.interrupted and turn.attempts >= self._max_attempts:
                 message = f"{turn.attempts} workers in a row were lost during this turn"
                 raise AgentError(message, code="too_many_attempts")
-            await self._relay(self._continue(turn.run, await self._build_context(turn.run)))
+            stream = self._continue(turn.run, await self._build_context(turn.run))
+            await self._relay(stream, watched=watched)
         except AgentConflictError:
             raise
         except AgentError as error:
@@ -116,11 +117,11 @@ class Activities:
             model_retry=self._model_retry,
         )
 
-    async def _relay(self, stream: RunStream[Any]) -> None:
+    async def _relay(self, stream: RunStream[Any], *, watched: bool) -> None:
         draining = asyncio.create_task(activity.wait_for_worker_shutdown())
         draining.add_done_callback(lambda _: stream.suspend())
         try:
-            await relay(self._store, stream, watched=True)
+            await relay(self._store, stream, watched=watched)
         finally:
             draining.cancel()
 

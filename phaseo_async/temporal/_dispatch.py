@@ -23,7 +23,12 @@ class Dispatcher:
         self._require_worker = require_worker
 
     async def open_turn(
-        self, run_id: str, call: Callable[..., RunStream[Any]], *, has_message: bool = False
+        self,
+        run_id: str,
+        call: Callable[..., RunStream[Any]],
+        *,
+        watched: bool,
+        has_message: bool = False,
     ) -> Event:
         """Save the call's opening and return its first event, or raise what refuses it."""
         rehearsal = Rehearsal(self.store)
@@ -37,7 +42,7 @@ class Dispatcher:
         before = replay.result() if rehearsal.journal else None
         try:
             await self._check_free(run_id, before, has_message)
-            await self._hand_over(run_id, write)
+            await self._hand_over(run_id, write, watched=watched)
         except AgentError as error:
             error.run_id, error.result = run_id, before
             raise
@@ -65,7 +70,7 @@ class Dispatcher:
             return
         try:
             if not await self._queue.is_scheduled(run_id):
-                await self._queue.wake(run_id, summary.position)
+                await self._queue.wake(run_id, summary.position, watched=False)
             if self._require_worker:
                 await self._queue.require_worker()
         except AgentError as error:
@@ -91,7 +96,7 @@ class Dispatcher:
             # A turn that waits for a worker holds no lease, so the store would let this in.
             raise AgentConflictError(f"Run {run_id} has a turn that is still active")
 
-    async def _hand_over(self, run_id: str, write: Write) -> None:
+    async def _hand_over(self, run_id: str, write: Write, *, watched: bool) -> None:
         """Temporal is told first, and its worker waits one lease for the write.
 
         If this process dies in between, nothing has changed. In the other order, it would leave
@@ -100,7 +105,7 @@ class Dispatcher:
         if self._require_worker:
             await self._queue.require_worker()
         position, began = write.expected + 1, anyio.current_time()
-        await self._queue.wake(run_id, position)
+        await self._queue.wake(run_id, position, watched=watched)
         await self.store.append(
             run_id,
             write.entries,
@@ -113,4 +118,4 @@ class Dispatcher:
             with suppress(
                 AgentError
             ):  # It is too late to refuse, and `check_progress` tries again.
-                await self._queue.wake(run_id, position)
+                await self._queue.wake(run_id, position, watched=watched)

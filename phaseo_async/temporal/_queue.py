@@ -52,16 +52,17 @@ class Queue:
         self._timeout = timeout
         self._saw_worker_at = -math.inf
 
-    async def wake(self, run_id: str, position: int) -> None:
+    async def wake(self, run_id: str, position: int, *, watched: bool) -> None:
         """Have a worker look at the run once its journal is `position` long."""
+        work = Assignment(run_id, self._lease, position, watched)
         async with self._calling_temporal():
             await self._client.start_workflow(
                 WORKFLOW,
-                Assignment(run_id, self._lease),
+                work,
                 id=self._workflow_id(run_id),
                 task_queue=self._name,
                 start_signal=WAKE,
-                start_signal_args=[position],
+                start_signal_args=[work],
             )
 
     async def require_worker(self) -> None:

@@ -126,7 +126,9 @@ class RemoteAgent(Generic[Output_co]):
 
     def follow(self, run_id: str) -> RemoteStream[Output_co]:
         """A run's latest turn, whichever process started it: what is saved, and then live."""
-        return RemoteStream(self._dispatcher, run_id, partial(self._dispatcher.find_turn, run_id))
+        return RemoteStream(
+            self._dispatcher, run_id, lambda watched: self._dispatcher.find_turn(run_id)
+        )
 
     async def cancel(self, run_id: str, *, timeout: float = 60) -> RunResult[Any]:
         """Cancel a queued, live or paused run, and return it once it has ended."""
@@ -142,12 +144,16 @@ class _Runner:
         self.patience = patience
 
     async def start(self, input: Any, *, run_id: str, owner: str, context: Any) -> Event:
-        return await self._remote.stream(input, run_id=run_id, owner=owner)._first_event()
+        return await self._remote.stream(input, run_id=run_id, owner=owner)._first_event(
+            watched=True
+        )
 
     async def continue_run(
         self, run_id: str, *, context: Any, **answers: Unpack[_Answers]
     ) -> Event:
-        return await self._remote.continue_stream(run_id=run_id, **answers)._first_event()
+        return await self._remote.continue_stream(run_id=run_id, **answers)._first_event(
+            watched=True
+        )
 
     async def cancel(self, run_id: str) -> RunResult[Any]:
         return await self._remote.cancel(run_id)

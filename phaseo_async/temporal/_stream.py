@@ -8,8 +8,8 @@ from typing import Any, Generic, Self
 import anyio
 from typing_extensions import TypeVar
 
-from .. import AgentError, Event, RunFailed, RunResult, TerminalEvent, TextDelta
-from ..stores import follow
+from .. import AgentError, Event, RunFailed, RunResult, RunSuspended, TerminalEvent, TextDelta
+from ..stores import Replay, follow
 from ._dispatch import Dispatcher
 from ._turn import is_handover
 
@@ -17,6 +17,7 @@ Output_co = TypeVar("Output_co", covariant=True, default=str)
 
 # Long enough that a slow read of the journal is not cut off again and again.
 _SHORTEST_SILENCE = 2
+_LONGEST_POLL = 1
 
 
 class RemoteStream(Generic[Output_co]):
@@ -30,11 +31,12 @@ class RemoteStream(Generic[Output_co]):
     """
 
     def __init__(
-        self, dispatcher: Dispatcher, run_id: str, open_turn: Callable[[], Awaitable[Event]]
+        self, dispatcher: Dispatcher, run_id: str, open_turn: Callable[..., Awaitable[Event]]
     ) -> None:
         self.run_id = run_id
         self._dispatcher = dispatcher
         self._open_turn = open_turn
+        self._silence = max(dispatcher.store.lease, _SHORTEST_SILENCE)
         self._opening = anyio.Lock()
         self._first: Event | None = None
         self._ending: tuple[TerminalEvent, int | None] | None = None
@@ -44,7 +46,7 @@ class RemoteStream(Generic[Output_co]):
 
     async def start(self) -> Self:
         """Return once the turn is saved and queued. A refusal raises, and changes nothing."""
-        await self._first_event()
+        await self._first_event(watched=False)
         return self
 
     def __aiter__(self) -> AsyncIterator[Event]:
@@ -59,25 +61,40 @@ class RemoteStream(Generic[Output_co]):
 
     async def result(self) -> RunResult[Output_co]:
         """Wait for the turn to end. Raises what it failed with."""
-        if self._ending is None:
-            async for _ in self._events():
-                pass
-        assert self._ending is not None
-        event, position = self._ending
+        event, position = self._ending = self._ending or await self._wait_for_ending()
         result = await self._dispatcher.result_at(self.run_id, position, event.status)
         if isinstance(event, RunFailed):
             raise _failure(event, result)
         return result
 
-    async def _first_event(self) -> Event:
+    async def _first_event(self, *, watched: bool) -> Event:
         async with self._opening:
-            self._first = self._first or await self._open_turn()
+            self._first = self._first or await self._open_turn(watched=watched)
             return self._first
 
-    async def _events(self) -> AsyncGenerator[Event]:
-        first, store = await self._first_event(), self._dispatcher.store
+    async def _wait_for_ending(self) -> tuple[TerminalEvent, int | None]:
+        """Following would have the worker publish every delta, which costs more than polling."""
+        first = await self._first_event(watched=False)
         if isinstance(first, TerminalEvent):
-            self._ending = first, None
+            return first, None
+        replay, has_begun = Replay(), False
+        began = checked = anyio.current_time()
+        while True:
+            for entry in await self._dispatcher.store.read(self.run_id, replay.position):
+                for event in replay.add(entry):
+                    has_begun = has_begun or event == first
+                    is_ending = has_begun and not isinstance(event, RunSuspended)
+                    if is_ending and isinstance(event, TerminalEvent):
+                        return event, replay.position
+            if anyio.current_time() - checked > self._silence:
+                await self._dispatcher.check_progress(self.run_id)
+                checked = anyio.current_time()
+            # A turn is reported at most a tenth later than it ended.
+            await anyio.sleep(min(max((anyio.current_time() - began) / 10, 0.01), _LONGEST_POLL))
+
+    async def _events(self) -> AsyncGenerator[Event]:
+        first, store = await self._first_event(watched=True), self._dispatcher.store
+        if isinstance(first, TerminalEvent):
             yield first
             return
         async with follow(store, self.run_id, turn=first.timestamp, patience=math.inf) as follower:
@@ -96,7 +113,7 @@ class RemoteStream(Generic[Output_co]):
         self, follower: AsyncIterator[tuple[str | None, Event]]
     ) -> tuple[str | None, Event]:
         while True:
-            with anyio.move_on_after(max(self._dispatcher.store.lease, _SHORTEST_SILENCE)):
+            with anyio.move_on_after(self._silence):
                 return await anext(follower)
             await self._dispatcher.check_progress(self.run_id)
 

@@ -108,9 +108,8 @@ class AgentWorker:
             workflows=[RunWorkflow],
             activities=[activities.advance, activities.cancel],
             max_concurrent_activities=self._max_runs,
-            # A cached workflow would wait ten seconds for its dead worker, and a paused run
-            # would take up memory.
-            max_cached_workflows=0,
+            # How long a workflow waits for the worker that has it cached, which may be dead.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             # A tool that is cut off has an unknown outcome, so leave that to whoever sends SIGKILL.
             graceful_shutdown_timeout=timedelta(days=365),
         )

@@ -20,7 +20,7 @@ WAKE = "wake"
 ADVANCE = "phaseo.advance"
 CANCEL = "phaseo.cancel"
 
-# Workers cache no workflow, so each step replays the history. This keeps that cheap.
+# In events. After a long pause some other worker replays the history, so it is kept short.
 HISTORY_LIMIT = 100
 # Temporal demands a limit. Heartbeats notice a dead worker, and the agent's `timeout` a slow turn.
 _NO_LIMIT = timedelta(days=365)
@@ -36,6 +36,8 @@ class Assignment:
     lease: float
     position: int = 0
     """A client is about to make the journal this long."""
+    watched: bool = False
+    """That client reads the turn's text as it comes."""
     expired: int | None = None
     """The pause that ends at this position has run out of time."""
     unattended: bool = False
@@ -50,17 +52,18 @@ class Progress:
     expires_in: float | None = None
 
 
-# The sandbox would import the whole package again for every workflow task.
+# The sandbox would import the whole package again for every workflow.
 @workflow.defn(name=WORKFLOW, sandboxed=False)
 class RunWorkflow:
     """Open while a run needs a worker or a timer. The next turn opens it again."""
 
     def __init__(self) -> None:
-        self._woken_for: int | None = None
+        self._woken_for: Assignment | None = None
 
     @workflow.signal(name=WAKE)
-    def wake(self, position: int) -> None:
-        self._woken_for = max(position, self._woken_for or 0)
+    def wake(self, work: Assignment) -> None:
+        if self._woken_for is None or work.position >= self._woken_for.position:
+            self._woken_for = work
 
     @workflow.run
     async def run(self, assignment: Assignment) -> None:
@@ -76,12 +79,10 @@ class RunWorkflow:
                 )
             raise
 
-    async def _schedule(self, first: Assignment) -> None:
-        work: Assignment | None = first
+    async def _schedule(self, work: Assignment | None) -> None:
         while work is not None:
             if self._woken_for is not None:
-                work = Assignment(first.run_id, first.lease, position=self._woken_for)
-                self._woken_for = None
+                work, self._woken_for = self._woken_for, None
             if workflow.info().get_current_history_length() > HISTORY_LIMIT:
                 workflow.continue_as_new(work)
             try:
@@ -112,5 +113,5 @@ class RunWorkflow:
                 lambda: self._woken_for is not None, timeout=max(progress.expires_in, 0.001)
             )
         except TimeoutError:
-            return replace(done, expired=progress.position, unattended=True)
+            return replace(done, watched=False, expired=progress.position, unattended=True)
         return done

@@ -43,6 +43,7 @@ class Temporal:
             return
         options = ["--headless", "--ip=127.0.0.1", f"--port={self._port}", "--db-filename=db"]
         options += ["--dynamic-config-value=frontend.enableServerVersionCheck=false"]
+        options += ["--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL"]
         with (self._folder / "log").open("ab") as log:
             self._process = self._spawn("server", "start-dev", *options, output=log)
         probe = ["workflow", "count", f"--address={self.address}"]
@@ -52,7 +53,7 @@ class Temporal:
             time.sleep(0.1)
 
     def stop(self):
-        """As in a power cut."""
+        """As in a crash."""
         if self._process:
             self._process.kill()
             self._process.wait()

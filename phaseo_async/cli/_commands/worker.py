@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from ... import AgentConfigError, AgentError
+from ...stores import PostgresStore
 from .._exit import Exit
-from .._load import AGENT_HELP, load_object, open_agent, open_context, open_store
+from .._load import AGENT_HELP, load_object, open_agent, open_context
 from .._terminal import print_note
 from . import Commands
 
@@ -32,6 +33,7 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("agents", nargs="+", metavar="AGENT", help=AGENT_HELP)
     parser.add_argument("--db", metavar="URL", help="a Postgres URL, in place of the agents' store")
+    parser.add_argument("--lease", type=float, metavar="SECONDS", help="for --db; default: 30")
     context = parser.add_mutually_exclusive_group()
     context.add_argument(
         "--context", metavar="MODULE:ATTR", help="one context for all runs, or what makes it"
@@ -62,6 +64,9 @@ async def _run(args: Namespace) -> int:
 
     if args.client and (args.address or args.namespace):
         raise AgentConfigError("--client has its own address and namespace")
+    if args.lease is not None and args.db is None:
+        raise AgentConfigError("--lease goes with --db. An agent's own store has its own lease.")
+    lease = 30 if args.lease is None else args.lease
     async with AsyncExitStack() as stack:
         agents = [await stack.enter_async_context(open_agent(spec)) for spec in args.agents]
         context = await _context_function(args, stack)
@@ -71,7 +76,7 @@ async def _run(args: Namespace) -> int:
             agents,
             context=context,
             fleet=args.fleet,
-            state=None if args.db is None else open_store(args.db, create=True),
+            state=None if args.db is None else PostgresStore(args.db, lease=lease),
             max_runs=args.max_runs,
             max_attempts=args.max_attempts,
         )
