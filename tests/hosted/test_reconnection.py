@@ -68,12 +68,14 @@ async def test_the_sweep_covers_the_whole_turn():
 
 
 @pytest.mark.parametrize(
-    ("anyio_backend", "hold", "reset"),
-    [("asyncio", False, False), ("asyncio", True, False), ("trio", True, True)],
+    ("anyio_backend", "missed", "reset"),
+    [("asyncio", EVENTS, False), ("asyncio", 1, False), ("trio", 0, True)],
 )
 @pytest.mark.parametrize("after", range(1, EVENTS + 1))
-async def test_a_drop_at_any_event_changes_nothing(after, hold, reset):
-    fake = FakeHostedService(TURN).drop_stream(after=after, hold=hold, reset=reset)
+async def test_a_drop_at_any_event_changes_nothing(after, missed, reset):
+    """The client is back after missing no event, one, or all that the turn can send alone."""
+    fake = FakeHostedService(TURN).drop_stream(after=after, reset=reset)
+    fake.drop_stream(after=after + missed, reset=reset, hold=True)
     assert await play_exactly(fake) == 4
 
 
