@@ -16,6 +16,7 @@ import asyncio
 import multiprocessing
 import random
 import resource
+import signal
 import socket
 import statistics
 import tempfile
@@ -44,7 +45,7 @@ from phaseo_async.stores import SQLiteStore
 from phaseo_async.testing import FakeGateway, RecordedRequest, Say, Wait
 from phaseo_async.web import AgentService, owner_only
 
-DELTAS, PACE = 30, 0.5
+DELTAS, PACE = 20, 1.0
 """Each answer, and the seconds between its deltas."""
 RAMP = 5.0
 """Seconds over which a wave's clients arrive."""
@@ -234,6 +235,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=1000)
     parser.add_argument("--waves", type=int, default=5)
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers stop too.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
     with (

@@ -129,6 +129,12 @@ class Follower:
                 return item
         raise StopAsyncIteration
 
+    @property
+    def buffered(self) -> bool:
+        """Whether the next pull needs no wait, so that several events can share a write."""
+        ready = self._playback.ready
+        return bool(ready) and not isinstance(ready[0][1], RunResumed | RunSuspended)
+
     def _is_handover(self, event: Event) -> bool:
         """To a patient reader, a turn that another worker takes up is still the same turn."""
         return (
@@ -149,6 +155,8 @@ class Follower:
             if self._playback.is_behind(self._notes[0]):
                 await self._catch_up_with(self._notes[0])
             self._playback.play_note(self._notes.popleft())
+            while self._notes and not self._playback.is_behind(self._notes[0]):
+                self._playback.play_note(self._notes.popleft())
         elif self._mailbox is not None:
             self._notes += await self._mailbox.take()
             if not self._notes:

@@ -20,6 +20,7 @@ from .. import (
     TerminalEvent,
     encode_event,
 )
+from ..stores import Follower
 from . import _log
 from ._limits import check_positive
 from ._redact import redacted
@@ -29,6 +30,7 @@ Events = AsyncIterator[tuple[str | None, Event]]
 
 # A reader that has taken nothing for this long is dropped. It can resume from its last event id.
 STALLED_AFTER = 60.0
+_BATCH_BYTES = 16 * 1024
 _HEARTBEAT = b": heartbeat\n\n"
 _HEADERS = {"cache-control": "no-store, no-transform", "x-accel-buffering": "no"}
 
@@ -123,15 +125,20 @@ class EventStreamResponse(Response):
                 await exits.aclose()
 
     async def _pump(self, events: Events, connection: "_Connection") -> None:
-        event = None
+        event, unsent = None, bytearray()
+        follower = events if isinstance(events, Follower) else None
         try:
             async for event_id, event in events:
-                await connection.write(self._encoded(event, event_id))
+                unsent += self._encoded(event, event_id)
+                if not (follower and follower.buffered and len(unsent) < _BATCH_BYTES):
+                    await connection.write(bytes(unsent))
+                    unsent.clear()
         except AgentError as error:
             _log.failure("A stream ended in an error", error)
             if not isinstance(event, TerminalEvent):
                 agent_id = event.agent_id if event else self._agent_id
-                await connection.write(self._encoded(_failed(self.run_id, agent_id, error), None))
+                unsent += self._encoded(_failed(self.run_id, agent_id, error), None)
+        await connection.write(bytes(unsent))
 
     def _encoded(self, event: Event, event_id: str | None) -> bytes:
         return self.encode(event if self._expose_errors else redacted(event), event_id).encode()
