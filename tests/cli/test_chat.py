@@ -2,7 +2,9 @@ import json
 import os
 import pty
 import signal
+import time
 
+import psutil
 import pytest
 
 from tests.cli.conftest import read_until
@@ -66,6 +68,9 @@ def test_ctrl_c_stops_a_reply_and_then_the_chat(cli):
     read_until(chat, "!! cancelled")
     print("hello", file=chat.stdin, flush=True)
     read_until(chat, "messages\n> ")
+    # Python misses a signal that lands between `input`'s prompt and its read.
+    while psutil.Process(chat.pid).status() == psutil.STATUS_RUNNING:
+        time.sleep(0.01)
     chat.send_signal(signal.SIGINT)
     assert (chat.wait(120), chat.stderr.read()) == (0, "")
 
