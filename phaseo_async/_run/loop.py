@@ -6,6 +6,7 @@ from .._core.errors import AgentError, AgentMaxStepsError, AgentTimeoutError, de
 from .._core.journal import TurnEnded
 from .control import RUN_CANCELLED
 from .model_step import ask_model
+from .resuming import end_turn
 from .tool_step import run_calls
 from .turn import Turn
 from .verdict import judge, spent_budget
@@ -42,7 +43,7 @@ async def run_turn(turn: Turn) -> BaseException | None:
     control, timeout = turn.control, turn.settings.timeout
     try:
         with control.timer(timeout):
-            turn.recorder.record(await advance(turn))
+            end_turn(turn.recorder, await advance(turn))
             return None
         raise AgentTimeoutError(f"Run timed out after {(timeout or 0) * 1000:g}ms")
     except BaseException as raised:
@@ -52,12 +53,12 @@ async def run_turn(turn: Turn) -> BaseException | None:
             error = control.failure
         elif cancelled or (control.stopping and isinstance(error, Exception)):
             reason = control.cancel_reason or RUN_CANCELLED
-            turn.recorder.record(TurnEnded(status="cancelled", error=reason))
+            end_turn(turn.recorder, TurnEnded(status="cancelled", error=reason))
             if cancelled:
                 raise
             return None
         failure = as_agent_error(error)
-        turn.recorder.record(failed(failure))
+        end_turn(turn.recorder, failed(failure))
         # The likes of SystemExit are not ours to wrap.
         return failure if isinstance(error, Exception) else error
 

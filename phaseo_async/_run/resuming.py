@@ -13,6 +13,7 @@ from .._core.journal import (
     CallFinished,
     HistoryMended,
     StepClosed,
+    TurnEnded,
     TurnStarted,
 )
 from .._core.state import OpenCall, RunState
@@ -46,6 +47,14 @@ def begin_turn(recorder: Recorder | ChildRecorder, agent: Definition, started: T
             _begin_child_turn(ChildRecorder(recorder, call_id), inner, call, started)
     if mended:
         recorder.record(HistoryMended(call_ids=tuple(mended)))
+
+
+def end_turn(recorder: Recorder | ChildRecorder, ending: TurnEnded) -> None:
+    """Record the end of a turn, after that of each sub-agent that it resumed and never reached."""
+    for call in recorder.state.unanswered:
+        if call.child is not None and call.child.ending is None:
+            end_turn(ChildRecorder(recorder, call.call.id), ending)
+    recorder.record(ending)
 
 
 def check_tools(agent: Definition | None, state: RunState, answers: Iterable[Answer]) -> None:

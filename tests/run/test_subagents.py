@@ -156,3 +156,18 @@ def test_what_cannot_be_a_sub_agent():
         agent.as_tool()
     with pytest.raises(AgentConfigError, match="human_review"):
         Agent("a", human_review=print).as_tool()
+
+
+@pytest.mark.parametrize(("stop", "status"), [("cancel", "cancelled"), ("suspend", "suspended")])
+async def test_a_resumed_child_that_is_never_reached_ends_with_its_parent(stop, status):
+    pay, paid = counting("pay", require_approval=True)
+    child = Agent("child", client=FakeGateway(Call("pay"), "Paid"), tools=[pay])
+    parent, _ = parent_of(child, state=MemoryStore())
+    paused = await parent.run("hi")
+    stream = parent.continue_stream(paused, approvals=pending_ids(paused))
+    getattr(stream, stop)()
+    events, _ = await collect(stream)
+    inner = [wrapper.event.type for wrapper in of_type(events, "tool.child_event")]
+    assert (inner[0], inner[-1]) == ("run.resumed", f"run.{status}")
+    assert (await parent.continue_run(run_id=paused.run_id)).output == "Parent"
+    assert len(paid) == (stop == "suspend")
