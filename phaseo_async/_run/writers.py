@@ -77,8 +77,8 @@ class StoreWriter:
 
     async def confirm_lease(self) -> None:
         """A process that was frozen since its last write may have lost the run."""
-        if time.monotonic() - (self._confirmed_at or 0) > self._store.lease / 2:
-            await from_store(self._renew)
+        if self._unconfirmed_for() > self._store.lease / 2:
+            await from_store(self._renew_in_time)
 
     async def keep_lease(self) -> None:
         """Renew the lease, and listen for a request to cancel, until cancelled."""
@@ -105,6 +105,15 @@ class StoreWriter:
         else:
             return True
         return False
+
+    def _unconfirmed_for(self) -> float:
+        return time.monotonic() - (self._confirmed_at or 0)
+
+    async def _renew_in_time(self) -> None:
+        """An answer that took a whole lease to arrive says nothing of who holds it now."""
+        await self._renew()
+        while self._unconfirmed_for() >= self._store.lease:
+            await self._renew()
 
     async def _renew(self) -> None:
         asked_at = time.monotonic()
