@@ -4,11 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from msgspec import Raw
+
 from ..._core.messages import Message, ToolCall
 from ..._core.model import ModelRequest, ToolSpec
 from ..._core.plain import encode_json
 from .chat_calls import CallSorter
 from .reader import Expectation, Reader, output_item
+from .transcript import Transcript
 from .values import Json, as_index, as_object, as_objects, as_string, without_none
 from .writer import ANY_OBJECT, GATEWAY_DOMAIN, Writer, legal_id
 
@@ -234,15 +237,16 @@ class ChatWriter(Writer):
 
     def _messages(self, request: ModelRequest, model: str) -> list[Any]:
         instructions = self._instructions(request, model)
-        items: list[Any] = [{"role": "system", "content": instructions}] if instructions else []
-        bridged, previous = self._needs(model, "answer_after_results"), ""
-        for message, encoded in self._history(request, model):
-            if bridged and (previous, message.role) == ("tool", "user"):
-                items.append({"role": "assistant", "content": "OK."})
-            if encoded:
-                items += encoded
-                previous = message.role
-        return items
+        system = [{"role": "system", "content": instructions}] if instructions else []
+        return system + self._transcript(request, model).items
+
+    def _place(
+        self, transcript: Transcript, model: str, message: Message, parts: list[Raw]
+    ) -> None:
+        follows_results = (transcript.last_role, message.role) == ("tool", "user")
+        if follows_results and self._needs(model, "answer_after_results"):
+            transcript.items.append({"role": "assistant", "content": "OK."})
+        transcript.items += parts
 
     def _response_format(self, request: ModelRequest, model: str) -> Json | None:
         given = None if self._schema_refused(request, model) else self._format(request)

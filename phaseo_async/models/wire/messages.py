@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 from urllib.parse import unquote_to_bytes
 
+from msgspec import Raw
+
 from ..._core.errors import AgentStreamError
 from ..._core.messages import Message, ToolCall
 from ..._core.model import ModelRequest, ToolSpec
 from .calls import DraftCall, arguments_text
 from .reader import Expectation, Reader, output_item
+from .transcript import Transcript
 from .values import Json, as_index, as_object, as_objects, as_string, first_string, without_none
 from .writer import ANY_OBJECT, GATEWAY_DOMAIN, Writer, lay_out, legal_id
 
@@ -203,7 +206,7 @@ class MessagesWriter(Writer):
         effort = None if self.serves(GATEWAY_DOMAIN) else (defaults.reasoning or {}).get("effort")
         return {
             "system": self._instructions(request, model),
-            "messages": self._messages(request, model),
+            "messages": self._transcript(request, model).items,
             "tools": tools,
             "tool_choice": self._tool_choice() if tools else None,
             "max_tokens": self.output_limit(request),
@@ -216,16 +219,15 @@ class MessagesWriter(Writer):
             "metadata": self._merged("metadata", user_id=defaults.user),
         }
 
-    def _messages(self, request: ModelRequest, model: str) -> list[Json]:
+    def _place(
+        self, transcript: Transcript, model: str, message: Message, parts: list[Raw]
+    ) -> None:
         """Turns alternate, so all of a step's results and any text after them are one message."""
-        turns: list[Json] = []
-        for message, blocks in self._history(request, model):
-            role = "assistant" if message.role == "assistant" else "user"
-            if turns and turns[-1]["role"] == role:
-                turns[-1]["content"] += blocks
-            elif blocks:
-                turns.append({"role": role, "content": list(blocks)})
-        return turns
+        turns, role = transcript.items, "assistant" if message.role == "assistant" else "user"
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] += parts
+        else:
+            turns.append({"role": role, "content": list(parts)})
 
     def _tool_choice(self) -> Json | None:
         choice, parallel = self._defaults.tool_choice, self._defaults.parallel_tool_calls

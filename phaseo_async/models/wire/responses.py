@@ -125,7 +125,8 @@ class ResponsesReader(Reader):
             if response.get("id") != gateway_id:
                 self._facts.setdefault("nativeResponseId", response.get("id"))
             self._facts["id"] = gateway_id
-        self._note({"meta": frame.get("meta")})
+        if meta := frame.get("meta"):
+            self._facts["meta"] = meta
 
     def _open(self, item: Json) -> DraftCall:
         draft = self._add_draft(DraftCall())
@@ -134,8 +135,7 @@ class ResponsesReader(Reader):
         return draft
 
     def _close(self, item: Json, index: int | None) -> None:
-        keys = [key for key in (item.get("id"), item.get("call_id")) if first_string(key)]
-        draft = next(filter(None, map(self._by_key.get, keys)), None)
+        draft = next(filter(None, map(self._by_key.get, _keys_of(item))), None)
         # Some servers give an item a new id in every event, and only its index holds.
         at_index = self._by_key.get(index)
         if draft is None and at_index and item.get("name") in (None, "", at_index.name):
@@ -147,12 +147,12 @@ class ResponsesReader(Reader):
         known |= {name: value for name, value in item.items() if value or name == "output"}
         draft.id = first_string(known.get("call_id"), known.get("id")) or ""
         draft.name = as_string(known.get("name"))
-        draft.extra = {name: value for name, value in known.items() if name not in _CALL_FIELDS}
+        if not known.keys() <= _CALL_FIELDS:
+            draft.extra = {name: value for name, value in known.items() if name not in _CALL_FIELDS}
         if arguments := arguments_text(item.get("arguments")):
             draft.fragments = [arguments]
-        for key in (item.get("id"), item.get("call_id")):
-            if first_string(key):
-                self._by_key[key] = draft
+        for key in _keys_of(item):
+            self._by_key[key] = draft
 
     def _conclude(self, response: Json, implied_status: str) -> None:
         self.over = True
@@ -222,6 +222,10 @@ class ResponsesReader(Reader):
         return list(calls.values()), parts if needed else []
 
 
+def _keys_of(call: Json) -> list[str]:
+    return [key for key in (call.get("id"), call.get("call_id")) if key and type(key) is str]
+
+
 def _content(item: Json) -> list[Json]:
     return as_objects(item.get("content"))
 
@@ -276,7 +280,7 @@ class ResponsesWriter(Writer):
         defaults, forced = self._defaults, self._forced_tool()
         return {
             "instructions": self._instructions(request, model),
-            "input": [item for _, items in self._history(request, model) for item in items],
+            "input": self._transcript(request, model).items,
             "tools": self._tools(request),
             "tool_choice": {"type": "function", "name": forced} if forced else defaults.tool_choice,
             "parallel_tool_calls": defaults.parallel_tool_calls,

@@ -3,7 +3,8 @@
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from msgspec import Raw, Struct
@@ -13,6 +14,7 @@ from ..._core.messages import Message, ToolCall
 from ..._core.model import ModelRequest, ToolSpec
 from ..._core.plain import clean_text, encode_json
 from .reader import Reader
+from .transcript import Transcript
 from .values import Json, as_index, as_object, without_none
 
 _T = TypeVar("_T")
@@ -67,6 +69,12 @@ class Writer(ABC):
     @abstractmethod
     def _tool(self, tool: ToolSpec) -> Json: ...
 
+    def _place(
+        self, transcript: Transcript, model: str, message: Message, parts: list[Raw]
+    ) -> None:
+        """Add an encoded message to the history."""
+        transcript.items += parts
+
     def _suggestions(self, model: str) -> Json:
         """Fields that `request_options` may replace, or remove with `None`."""
         return {}
@@ -107,23 +115,32 @@ class Writer(ABC):
 
     def _instructions(self, request: ModelRequest, model: str) -> str | None:
         """All system text in one, since some providers keep only the last that they are sent."""
-        texts = [request.instructions, *(m.text for m in request.messages if m.role == "system")]
+        texts = [request.instructions, *self._transcript(request, model).system]
         if self._schema_refused(request, model):
             schema = self._schema(request).decode()
             texts.append(f"Answer with nothing but JSON that fits this JSON Schema:\n{schema}")
         return clean_text("\n\n".join(dict.fromkeys(filter(None, texts)))) or None
 
-    def _history(self, request: ModelRequest, model: str) -> list[tuple[Message, list[Raw]]]:
-        messages = [message for message in request.messages if message.role != "system"]
-        # Servers refuse a trailing assistant message, or write on from it; we want a new answer.
-        while len(messages) > 1 and messages[-1].interrupted and not messages[-1].tool_calls:
-            messages.pop()
+    def _transcript(self, request: ModelRequest, model: str) -> Transcript:
         key = (self, model, len(self._learnt))
-        return _once(request, key, messages, lambda item: self._message(item, model))
+        transcript: Transcript = request.cache.get(key) or Transcript()
+        request.cache[key] = transcript
+        transcript.update(
+            request.messages,
+            lambda message: [Raw(encode_json(item)) for item in self._message(message, model)],
+            partial(self._place, transcript, model),
+        )
+        return transcript
 
     def _tools(self, request: ModelRequest) -> list[Any] | None:
-        encoded = _once(request, self, list(request.tools), lambda tool: [self._tool(tool)])
-        return [*(raw for _, (raw,) in encoded), *self._defaults.gateway_tools] or None
+        # An entry holds its tool, so that the tool's `id` is not reused.
+        known: dict[int, tuple[ToolSpec, Raw]] = request.cache.setdefault(self, {})
+        encoded: list[Any] = []
+        for tool in request.tools:
+            if (entry := known.get(id(tool))) is None:
+                entry = known[id(tool)] = tool, Raw(encode_json(self._tool(tool)))
+            encoded.append(entry[1])
+        return encoded + self._defaults.gateway_tools or None
 
     def _format(self, request: ModelRequest) -> Json | None:
         """The response format in the flat form of Responses. The gateway's default is strict."""
@@ -210,20 +227,3 @@ def in_domain(host: str, domain: str) -> bool:
 
 def _either(value: _T | None, default: _T | None) -> _T | None:
     return default if value is None else value
-
-
-def _once(
-    request: ModelRequest, key: Any, values: list[_T], convert: Callable[[_T], list[Json]]
-) -> list[tuple[_T, list[Raw]]]:
-    """Encode each value once in a call. An entry holds its value, so its `id` is not reused."""
-    entries: list[tuple[_T, list[Raw]]]
-    before, entries = request.cache.get(key) or ([], [])
-    known = {}
-    if values[: len(before)] != before:  # Usually the values have only been added to.
-        known, entries = {id(entry[0]): entry for entry in entries}, []
-    entries = entries + [
-        known.get(id(value)) or (value, [Raw(encode_json(item)) for item in convert(value)])
-        for value in values[len(entries) :]
-    ]
-    request.cache[key] = values, entries
-    return entries
