@@ -42,7 +42,7 @@ class AiohttpLane(httpx.AsyncBaseTransport):
                     request.method,
                     str(request.url),
                     headers=request.headers.multi_items(),
-                    data=_Upload(request.content) if request.content else None,
+                    data=_Upload(content) if (content := request.read()) else None,
                     proxy=self._proxy,
                     allow_redirects=False,
                     timeout=aiohttp.ClientTimeout(connect=timeouts["connect"]),

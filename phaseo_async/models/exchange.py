@@ -166,10 +166,13 @@ class Exchange:
         timeout = {"connect": connect, "read": idle, "write": idle, "pool": idle}
         extensions = {"timeout": timeout, "trace": self._trace}
         if isinstance(via, Pool):
+            # Given `content`, httpx takes longer to work these two headers out.
             request = httpx.Request(
-                method, url, headers=headers, content=body, extensions=extensions
+                method, url, headers=headers, stream=_Upload(body or b""), extensions=extensions
             )
-            request.stream = _Upload(body or b"")
+            request.headers.setdefault("Host", url.netloc.decode())
+            if body or method == "POST":
+                request.headers["Content-Length"] = str(len(body or b""))
             self._loan = await via.take(fresh=fresh)
             return await self._loan.lane.handle_async_request(request)
         request = via.build_request(
@@ -185,6 +188,9 @@ class Exchange:
             self._socket = info.get("return_value")
         elif event.endswith(".send_request_headers.started"):
             self._sent = True
+            if self._loan and "request" in info:
+                # Nothing later matters, and a dozen more reports would each cost a call.
+                info["request"].extensions.pop("trace", None)
 
     def _went_idle(self) -> AgentStreamError:
         seconds = f"{self._idle:g} seconds" if self._idle else "too long"

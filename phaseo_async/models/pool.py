@@ -124,10 +124,12 @@ class Pool:
             raise AgentConfigError(message) from None
         if route.transport == "aiohttp":
             return _aiohttp_lane(tls, route.proxy)
-        proxy = None
-        if route.proxy:
-            secure = route.proxy.startswith("https:")
-            proxy = httpx.Proxy(route.proxy, ssl_context=tls if secure else None)
+        if route.proxy is None:
+            from .direct_lane import DirectLane  # httpcore is slow to import.
+
+            return DirectLane(tls, KEEP_ALIVE_SECONDS)
+        secure = route.proxy.startswith("https:")
+        proxy = httpx.Proxy(route.proxy, ssl_context=tls if secure else None)
         try:
             return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=_ONE_CONNECTION)
         except ImportError:
