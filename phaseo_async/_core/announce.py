@@ -13,6 +13,8 @@ from .events import Event
 from .records import Item, Step
 from .state import RunState
 
+_CALL_ENTRIES = (journal.CallStarted, journal.CallFinished, journal.CallInterrupted)
+
 
 def apply_and_announce(state: RunState, entry: journal.Entry) -> list[Event]:
     """Apply an entry, and return the events to send once it is saved."""
@@ -20,7 +22,7 @@ def apply_and_announce(state: RunState, entry: journal.Entry) -> list[Event]:
         return _child_events(state, entry)
     previous_status, step_was_open = state.status, state.step_is_open
     call = None
-    if isinstance(entry, journal.CallStarted | journal.CallFinished | journal.CallInterrupted):
+    if isinstance(entry, _CALL_ENTRIES):
         call = state.calls.get(entry.call_id)
     state.apply_stored(entry)
 

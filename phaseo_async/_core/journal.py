@@ -5,6 +5,7 @@ Tags and field names are spelled out, so renaming a class cannot break a stored 
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -19,8 +20,7 @@ from .usage import NO_USAGE, Usage
 FORMAT = 1
 
 
-def now() -> datetime:
-    return datetime.now(UTC)
+now = partial(datetime.now, UTC)
 
 
 class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):

@@ -1,19 +1,34 @@
 """Events on their way from a run to one reader."""
 
+import asyncio
 from collections import deque
-from typing import Any
+from typing import Any, Self
 
 import anyio
+import sniffio
 
 from .._core.events import Event, ToolChildEvent, ToolPreliminaryResult
 
 _COALESCE_PROGRESS_FROM = 1024
 
 
+class _Arrival(asyncio.Future[None]):
+    """An event for one waiter. A reader may wait for every token, and this costs far less."""
+
+    __slots__ = ()
+
+    def wait(self) -> Self:
+        return self
+
+    def set(self) -> None:
+        if not self.done():  # A cancelled waiter cancels it.
+            self.set_result(None)
+
+
 class Channel:
     """Putting never blocks. The run bounds the buffer by waiting until the reader has caught up."""
 
-    __slots__ = ("_arrival", "_pulled", "_released", "buffer", "closed", "wanted")
+    __slots__ = ("_arrival", "_new_arrival", "_pulled", "_released", "buffer", "closed", "wanted")
 
     def __init__(self, wanted: Any = object) -> None:
         self.buffer: deque[Event] = deque()
@@ -21,7 +36,8 @@ class Channel:
         """The class, or union of classes, that the reader asked for."""
         self.closed = False
         self._released = False
-        self._arrival: anyio.Event | None = None
+        self._new_arrival: type[anyio.Event | _Arrival] | None = None
+        self._arrival: anyio.Event | _Arrival | None = None
         self._pulled: anyio.Event | None = None
 
     @property
@@ -44,7 +60,10 @@ class Channel:
 
     async def wait_for_event(self) -> None:
         """Return once there is an event to take, or the channel has closed."""
-        self._arrival = anyio.Event()
+        if self._new_arrival is None:
+            on_asyncio = sniffio.current_async_library() == "asyncio"
+            self._new_arrival = _Arrival if on_asyncio else anyio.Event
+        self._arrival = self._new_arrival()
         self._wake_writers()
         try:
             await self._arrival.wait()

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 
 import anyio
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled, current_token
 
 from .._core.errors import AgentError
 from .._core.events import Event
@@ -39,6 +39,8 @@ class Control:
         self.observer: Channel | None = None
         self.scope: anyio.CancelScope | None = None
         self.call_soon: Callable[[Callable[[], None]], object] | None = None
+        self.checkpoint_if_cancelled = checkpoint_if_cancelled
+        self._checkpoint = checkpoint
         self._requests: set[anyio.CancelScope] = set()
         self._timers: set[anyio.CancelScope] = set()
         self._time_left: dict[anyio.CancelScope, float] = {}
@@ -47,6 +49,12 @@ class Control:
     @property
     def stopping(self) -> bool:
         return self.cancel_reason is not None or self.failure is not None
+
+    def settle_on_backend(self) -> None:
+        """anyio looks its backend up at every checkpoint, which costs more than the check does."""
+        backend = current_token().backend_class
+        self.checkpoint_if_cancelled = backend.checkpoint_if_cancelled
+        self._checkpoint = backend.checkpoint
 
     def emit(self, event: Event) -> None:
         if self.reader is not None:
@@ -90,11 +98,12 @@ class Control:
 
     async def check(self) -> None:
         self.enforce()
-        await checkpoint_if_cancelled()
+        await self.checkpoint_if_cancelled()
 
     async def gate(self) -> None:
         """Return once every event has been taken, and the call may go on."""
-        await checkpoint()  # Usually all that a reader needs, and far cheaper than a timed wait.
+        # Usually all that a reader needs, and far cheaper than a timed wait.
+        await self._checkpoint()
         if self.observer is not None and not self.observer.caught_up:
             await self.wait_for_observer(self.abandon_after)
         if self.reader is not None and not self.reader.caught_up:

@@ -63,7 +63,7 @@ class Host:
     async def pull(self, reader: Channel, pick: Callable[[Event], Any] | None) -> Any:
         """The next event. Cancelling this cancels the run, and waits until that is saved."""
         try:
-            await checkpoint_if_cancelled()
+            await self.control.checkpoint_if_cancelled()
             if not reader.buffer:
                 await self._wait_for_event(reader)
         except anyio.get_cancelled_exc_class():
@@ -115,6 +115,7 @@ class Host:
     def _start(self) -> anyio.Event:
         if self._ended is None:
             self._ended = anyio.Event()
+            self.control.settle_on_backend()
             loop = _live[self] = _running_loop()
             name = f"phaseo_async run {self.run_id}"
             if isinstance(loop, asyncio.AbstractEventLoop):

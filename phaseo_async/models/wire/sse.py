@@ -5,6 +5,8 @@ from codecs import BOM_UTF8
 from .limits import Limits, past_limit
 
 _DEFAULT_LIMIT = Limits().event_bytes
+# `in` finds an integer several times faster than a string of one byte.
+_CR, _LF = b"\r\n"
 
 
 class SSEReader:
@@ -21,7 +23,7 @@ class SSEReader:
 
     def feed(self, chunk: bytes) -> list[tuple[str, bytes]]:
         """The events that `chunk` completes. Raises `AgentStreamError` for one past the limit."""
-        if chunk and (self._after_cr or b"\r" in chunk):
+        if chunk and (self._after_cr or _CR in chunk):
             chunk = self._with_lf_endings(chunk)
         if self._unfinished or not chunk.endswith(b"\n\n"):
             whole = self._whole_events(chunk)
@@ -40,7 +42,7 @@ class SSEReader:
             first, _, rest = block.partition(b"\n")
             if not rest and first[:6] == b"data: ":
                 events.append(("", first[6:]))
-            elif first[:7] == b"event: " and rest[:6] == b"data: " and b"\n" not in rest:
+            elif first[:7] == b"event: " and rest[:6] == b"data: " and _LF not in rest:
                 events.append((first[7:].decode("utf-8", "replace"), rest[6:]))
             elif event := _read_fields(block):
                 events.append(event)

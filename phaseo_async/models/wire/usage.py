@@ -31,7 +31,10 @@ def read_usage(usage: Json, response: Json) -> Usage:
 
 
 def _count(fields: Json, *names: str) -> int:
-    return int(first_amount(*map(fields.get, names)) or 0)
+    for name in names:
+        if name in fields and (amount := first_amount(fields[name])) is not None:
+            return int(amount)
+    return 0
 
 
 def _cost(usage: Json, response: Json) -> float:
