@@ -1,6 +1,7 @@
 """The processes of a comparison: the server, and contenders that stay alive and take turns."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -120,4 +121,6 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def _process(python: str, module: str, *arguments: str) -> subprocess.Popen[str]:
     """Leaving the result's `with` closes its input, which is what ends it."""
     command, pipe = [python, "-m", module, *arguments], subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=ROOT)
+    # pip compiled the peers, so the checkout must not be compiled anew at every start either.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=ROOT, env=env)

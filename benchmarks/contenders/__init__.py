@@ -9,6 +9,8 @@ Run = Callable[[str], Awaitable[list[str]]]
 """Takes a prompt, streams the run, and returns the text deltas that it saw."""
 
 MAX_STEPS = 10_000
+TIMEOUT = 300
+"""In a crowd, the peers' own 5 seconds for connecting pass while their event loop is busy."""
 
 
 @dataclass(frozen=True)

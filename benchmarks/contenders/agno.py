@@ -7,12 +7,12 @@ from agno.agent import Agent, RunContentEvent
 from agno.models.openai import OpenAIResponses
 
 from ..workloads import INSTRUCTIONS, MODEL
-from . import Run, Setup
+from . import TIMEOUT, Run, Setup
 
 
 @asynccontextmanager
 async def session(setup: Setup) -> AsyncIterator[Run]:
-    model = OpenAIResponses(id=MODEL, base_url=setup.url, api_key="unused")
+    model = OpenAIResponses(id=MODEL, base_url=setup.url, api_key="unused", timeout=TIMEOUT)
     agent = Agent(model=model, instructions=INSTRUCTIONS, tools=setup.tools, telemetry=False)
 
     async def run(prompt: str) -> list[str]:

@@ -11,7 +11,7 @@ import httpx
 import msgspec
 
 from ..workloads import INSTRUCTIONS, MODEL
-from . import Run, Setup
+from . import TIMEOUT, Run, Setup
 
 _HEADERS = {"authorization": "Bearer unused", "content-type": "application/json"}
 _PARAMETERS = {
@@ -82,13 +82,13 @@ async def session(setup: Setup) -> AsyncIterator[Run]:
                 history.append(encoded(item | {"output": result}))
 
     # One pool scans all of its connections for each request, so a crowd gets many small ones.
-    pool_size = int(setup.variant or 1)
+    pool_size = int(setup.variant or 4)
     limits = httpx.Limits(max_connections=pool_size, keepalive_expiry=30)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Plain HTTP needs no certificates loaded.
     async with AsyncExitStack() as stack:
         pools = [
             httpx.AsyncClient(
-                headers=_HEADERS, limits=limits, timeout=300, verify=tls, trust_env=False
+                headers=_HEADERS, limits=limits, timeout=TIMEOUT, verify=tls, trust_env=False
             )
             for _ in range(0, setup.at_once, pool_size)
         ]

@@ -10,7 +10,7 @@ from langchain_openai import ChatOpenAI
 from openai import DefaultAsyncHttpxClient
 
 from ..workloads import INSTRUCTIONS, MODEL
-from . import MAX_STEPS, Run, Setup
+from . import MAX_STEPS, TIMEOUT, Run, Setup
 
 
 @asynccontextmanager
@@ -39,6 +39,7 @@ async def session(setup: Setup) -> AsyncIterator[Run]:
             model=MODEL,
             base_url=setup.url,
             api_key="unused",
+            timeout=TIMEOUT,
             use_responses_api=True,
             # Its default client is cached for the process, and each round starts with a new one.
             http_async_client=await stack.enter_async_context(DefaultAsyncHttpxClient()),

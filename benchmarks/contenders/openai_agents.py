@@ -7,13 +7,13 @@ from agents import Agent, OpenAIResponsesModel, Runner, function_tool, set_traci
 from openai import AsyncOpenAI
 
 from ..workloads import INSTRUCTIONS, MODEL
-from . import MAX_STEPS, Run, Setup
+from . import MAX_STEPS, TIMEOUT, Run, Setup
 
 
 @asynccontextmanager
 async def session(setup: Setup) -> AsyncIterator[Run]:
     set_tracing_disabled(True)
-    client = AsyncOpenAI(base_url=setup.url, api_key="unused")
+    client = AsyncOpenAI(base_url=setup.url, api_key="unused", timeout=TIMEOUT)
     agent = Agent(
         name="benchmark",
         instructions=INSTRUCTIONS,

@@ -3,18 +3,19 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from openai import AsyncOpenAI
 from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta, UsageLimits
 from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from ..workloads import INSTRUCTIONS, MODEL
-from . import MAX_STEPS, Run, Setup
+from . import MAX_STEPS, TIMEOUT, Run, Setup
 
 
 @asynccontextmanager
 async def session(setup: Setup) -> AsyncIterator[Run]:
-    provider = OpenAIProvider(base_url=setup.url, api_key="unused")
-    model = OpenAIResponsesModel(MODEL, provider=provider)
+    client = AsyncOpenAI(base_url=setup.url, api_key="unused", timeout=TIMEOUT)
+    model = OpenAIResponsesModel(MODEL, provider=OpenAIProvider(openai_client=client))
     agent = Agent(model, instructions=INSTRUCTIONS, tools=setup.tools)
     limits = UsageLimits(request_limit=MAX_STEPS)
 
@@ -28,5 +29,5 @@ async def session(setup: Setup) -> AsyncIterator[Run]:
                     deltas.append(event.part.content)
         return list(filter(None, deltas))
 
-    async with provider.client:
+    async with client:
         yield run
