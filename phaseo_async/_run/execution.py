@@ -132,7 +132,12 @@ async def _produce(turn: Turn, job: Job) -> Any:
         return job.value if hook is None else await call_user(hook, job.value, job.ctx)
     if turn.agent.wrap_tool is None:
         return await _call_tool(turn, job)
-    return await call_user(turn.agent.wrap_tool, job.ctx, partial(_call_tool, turn, job))
+    try:
+        return await call_user(turn.agent.wrap_tool, job.ctx, partial(_call_tool, turn, job))
+    except BaseExceptionGroup as group:
+        if group.subgroup(ChildWaiting):  # The wrapper has a task group, as for a heartbeat.
+            raise ChildWaiting from None
+        raise
 
 
 async def _call_tool(turn: Turn, job: Job) -> Any:

@@ -14,6 +14,7 @@ from .call import new_id
 from .definition import Definition
 from .options import Settings
 from .recorder import ChildRecorder
+from .resuming import begin_turn
 from .turn import Turn
 
 MAX_NESTING = 8
@@ -75,6 +76,8 @@ class SubAgent(Tool[Any]):
                 )
             )
             recorder.record(TurnStarted(turn_id=parent.state.turn_id))
+        elif call.child.status in ("failed", "cancelled"):  # A wrapper is trying it again.
+            begin_turn(recorder, self._agent, TurnStarted(turn_id=parent.state.turn_id))
         state = recorder.state
         # A continuation has begun the sub-agent's turn already, with the answers for it.
         if state.ending is None:

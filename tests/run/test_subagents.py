@@ -1,5 +1,6 @@
 """An agent as another's tool."""
 
+import anyio
 import pytest
 from pydantic import BaseModel
 
@@ -171,3 +172,43 @@ async def test_a_resumed_child_that_is_never_reached_ends_with_its_parent(stop, 
     assert (inner[0], inner[-1]) == ("run.resumed", f"run.{status}")
     assert (await parent.continue_run(run_id=paused.run_id)).output == "Parent"
     assert len(paid) == (stop == "suspend")
+
+
+async def test_a_wrapper_that_tries_again_continues_the_child_and_repeats_none_of_its_calls():
+    async def twice(ctx, call_next):
+        try:
+            return await call_next()
+        except Exception:
+            return await call_next()
+
+    pay, paid = counting("pay")
+    inner = FakeGateway(Call("pay"), HttpError(400), "Paid")
+    child = Agent("clerk", client=inner, tools=[pay])
+    fake = FakeGateway(Call("clerk", {"input": "Pay"}), "Done")
+    agent = Agent("lead", client=fake, tools=[child.as_tool()], wrap_tool=twice)
+    stream = agent.stream("Go")
+    _, error = await collect(stream)
+
+    assert error is None
+    assert paid == [0]
+    assert fake.requests[1].tool_results == {"call_1": "Paid"}
+    result = await stream.result()
+    assert RunResult.from_json(result.to_json()) == result
+
+
+async def test_a_childs_pause_passes_through_a_wrappers_task_group():
+    async def with_heartbeat(ctx, call_next):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(anyio.sleep_forever)
+            result = await call_next()
+            tasks.cancel_scope.cancel()
+        return result
+
+    pay, paid = counting("pay", require_approval=True)
+    child = Agent("clerk", client=FakeGateway(Call("pay"), "Paid"), tools=[pay])
+    fake = FakeGateway(Call("clerk", {"input": "Pay"}), "Done")
+    agent = Agent("lead", client=fake, tools=[child.as_tool()], wrap_tool=with_heartbeat)
+    paused = await agent.run("Go")
+    result = await agent.continue_run(paused, approvals=pending_ids(paused))
+
+    assert (result.output, paid) == ("Done", [0])
