@@ -9,6 +9,7 @@ from typing_extensions import TypeForm, TypeVar
 from ._core.answers import Approval, Rejection
 from ._core.messages import Message, MessageLike, ToolCall
 from ._core.model import ModelClient
+from ._core.output import OutputType
 from ._core.result import Output_co, RunResult
 from ._core.retry import ModelRetry
 from ._run.call import NO_INPUT, Call, Continuation, NewRun, new_id
@@ -21,7 +22,6 @@ from ._run.options import Dynamic, MaybeAwaitable, Options, Settings
 from ._run.stream import RunStream
 from ._run.subagent import SubAgent
 from ._tools.context import ToolContext
-from ._tools.output import OutputType
 from ._tools.tool import Tool, ToolOptions
 from .models.client import GatewayClient
 from .stores.protocol import StateAccessor, Store

@@ -14,9 +14,9 @@ from . import journal
 from .errors import AgentStateError, AgentStoreError
 from .messages import Message
 from .migration import migrated_journal
+from .output import OutputType
 from .plain import encode_json
 from .records import Item, Pause, RunStatus, Step
-from .schema import TypeSchema
 from .state import RunState
 from .usage import Usage
 
@@ -118,8 +118,8 @@ class RunResult(Generic[Output_co]):
         state = RunState.of(journal.decode_entries(saved.journal))
         if output_type is None or state.ending is None or state.status != "completed":
             return snapshot(state)
-        schema = TypeSchema(output_type, "agent_output")
-        return snapshot(state, schema.from_plain(state.ending.output))
+        said = state.steps[-1].text
+        return snapshot(state, OutputType(output_type).restore(said, state.ending.output))
 
     @staticmethod
     def from_phaseo_agent(

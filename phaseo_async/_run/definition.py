@@ -7,7 +7,7 @@ from typing import Any
 from .._core import checks
 from .._core.errors import AgentConfigError
 from .._core.model import ModelClient
-from .._tools.output import OutputType
+from .._core.output import OutputType
 from .._tools.tool import Tool
 
 Hook = Callable[..., Any]

@@ -14,6 +14,7 @@ from .._core.result import snapshot
 from .._core.state import RunState
 from .call import NO_INPUT, Call, Continuation, NewRun, new_id
 from .control import Control
+from .definition import Definition
 from .loading import load_journal, stored_entries
 from .options import is_store
 from .recorder import Recorder
@@ -85,7 +86,7 @@ async def _continue(call: Call, asked: Continuation, control: Control) -> Record
         started = _checked_start(call, asked, state)
         if state.status == "completed" and not started.messages:
             recorder = Recorder(state, control, None)
-            recorder.output = await read_output(call.agent, state.steps[-1].text)
+            recorder.output = await _saved_output(call.agent, state)
             return recorder
         _check_context(call)
         saved = await _save_what_was_lost(call, state, saved, control)
@@ -95,6 +96,14 @@ async def _continue(call: Call, asked: Continuation, control: Control) -> Record
     recorder = Recorder(state, control, _writer(call, started.turn_id, saved, control))
     begin_turn(recorder, call.agent, started)
     return recorder
+
+
+async def _saved_output(agent: Definition, state: RunState) -> Any:
+    assert state.ending is not None
+    text = state.steps[-1].text
+    if agent.output is None or agent.parse_output is not None:
+        return await read_output(agent, text)
+    return agent.output.restore(text, state.ending.output)
 
 
 def _checked_start(call: Call, asked: Continuation, state: RunState) -> TurnStarted:

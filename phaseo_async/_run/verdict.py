@@ -75,7 +75,10 @@ def _stored_form(agent: Definition, output: Any, text: str) -> Any:
 
 
 async def _refuse_output(turn: Turn, error: AgentSchemaValidationError) -> TurnEnded | None:
-    error.text = turn.state.steps[-1].text
+    step = turn.state.steps[-1]
+    if step.finish_reason == "refusal":  # A complaint about its JSON would hide the cause.
+        error = AgentSchemaValidationError("agent_output", f"The model refused: {step.text[:500]}")
+    error.text = step.text
     # The feedback stays even after the last try, so that a later call can go on from it.
     feedback = f"{error}\nAnswer again, in the required format and with nothing else."
     turn.recorder.record(

@@ -3,14 +3,15 @@
 import json
 from dataclasses import dataclass
 from datetime import date
-from typing import Literal
+from typing import Annotated, Literal
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, Field, SecretStr, computed_field
 from typing_extensions import TypedDict
 
 from phaseo_async import Agent, AgentSchemaValidationError, AgentStateError, RunResult
-from phaseo_async.testing import FakeGateway, Say
+from phaseo_async.testing import FakeGateway, Raw, Say
 from tests.run.support import collect, of_type, types
 
 pytestmark = pytest.mark.anyio
@@ -104,3 +105,68 @@ async def test_all_the_partial_outputs_together_are_linear_in_the_length():
     sizes = [len(event.output) for event in of_type(events, "response.output.partial")]
     assert sizes[-1] == count + 1
     assert sum(sizes) < 20 * count
+
+
+class Converted(BaseModel):
+    n: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+
+
+class Renamed(BaseModel):
+    number: int = Field(validation_alias="n")
+
+
+class Computed(BaseModel, extra="forbid"):
+    n: int
+
+    @computed_field
+    def double(self) -> int:
+        return self.n * 2
+
+
+class Hidden(BaseModel):
+    n: int = Field(exclude=True)
+    word: SecretStr
+
+
+class Stamped(BaseModel):
+    n: int
+    id: UUID = Field(default_factory=uuid4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (Converted, '{"n": 5}'),
+        (list[Converted], '{"value": [{"n": 5}]}'),
+        (Renamed, '{"n": 5}'),
+        (Computed, '{"n": 5}'),
+        (Hidden, '{"n": 5, "word": "sesame"}'),
+        (Stamped, '{"n": 5}'),
+    ],
+)
+async def test_a_saved_answer_comes_back_as_it_was(kind, text):
+    agent = Agent("a", client=FakeGateway(text), output_type=kind)
+    result = await agent.run("Go")
+
+    assert RunResult.from_json(result.to_json(), kind).output == result.output
+    assert (await agent.continue_run(result)).output == result.output
+
+
+async def test_a_parsed_answer_is_not_read_again_as_plain_json():
+    def parse(text):
+        return {"n": json.loads(text)["n"] + 1}
+
+    agent = Agent("a", client=FakeGateway('{"n": 5}'), output_type=Row, parse_output=parse)
+    result = await agent.run("Go")
+
+    assert RunResult.from_json(result.to_json(), Row).output == {"n": 6}
+
+
+async def test_a_refusal_in_place_of_the_structure_says_so():
+    chunk = {"choices": [{"delta": {"refusal": "I cannot."}, "finish_reason": "stop"}]}
+    fake = FakeGateway(Raw(f"data: {json.dumps(chunk)}\n\n".encode()), api="chat")
+    with pytest.raises(AgentSchemaValidationError) as raised:
+        await Agent("a", client=fake, output_type=Row).run("Go")
+
+    assert str(raised.value) == "Invalid agent output: The model refused: I cannot."
+    assert raised.value.text == "I cannot."

@@ -1,11 +1,13 @@
 """Turning a model's final text into the user's type."""
 
+from contextlib import suppress
 from typing import Any
 
 import pydantic_core
 
-from .._core.errors import AgentSchemaValidationError
-from .._core.schema import TypeSchema
+from .errors import AgentSchemaValidationError
+from .plain import to_plain
+from .schema import TypeSchema
 
 _WRAPPER_KEY = "value"
 
@@ -39,6 +41,17 @@ class OutputType:
         except ValueError as error:
             raise AgentSchemaValidationError("agent_output", f"Invalid JSON: {error}") from None
         return self.schema.from_plain(self._unwrap(value))
+
+    def restore(self, text: str, stored: Any) -> Any:
+        """The answer of a saved run, from the model's text and the JSON that it was stored as.
+
+        The stored form has been through the validators and serialisers once, and may not survive
+        them twice. The text serves unless it reads differently now, as with a random default.
+        """
+        with suppress(ValueError):
+            if to_plain(value := self.parse(text)) == stored:
+                return value
+        return self.schema.from_plain(stored)
 
     def parse_partial(self, text: str) -> Any:
         """As much of the value as has arrived, or `None`."""
