@@ -29,6 +29,16 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise AgentConfigError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
+def check_instance(name: str, value: Any, kind: Any, what: str) -> None:
+    if not isinstance(value, kind):
+        raise AgentConfigError(f"{name} must be {what}, not {type(value).__name__}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    """The text "false", as from the environment, would count as true."""
+    check_instance(name, value, bool, "True or False")
+
+
 def check_callable(name: str, value: Any) -> None:
     if not callable(value):
         raise AgentConfigError(f"{name} must be a function, not {type(value).__name__}")

@@ -4,7 +4,7 @@ import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from .checks import check_callable, check_count, check_number
+from .checks import check_callable, check_count, check_flag, check_number
 from .errors import AgentError, agent_retry_after_ms
 
 
@@ -31,6 +31,7 @@ class ModelRetry:
         check_count("max_retries", self.max_retries, 0)
         check_number("backoff", self.backoff, 0)
         check_number("max_backoff", self.max_backoff, 0)
+        check_flag("after_output", self.after_output)
         if self.deadline is not None:
             check_number("deadline", self.deadline, 0)
         if self.retry_on is not None:

@@ -23,6 +23,8 @@ class TypeSchema:
     def __init__(self, annotation: Any, target: SchemaTarget) -> None:
         import pydantic
 
+        if isinstance(annotation, Mapping):
+            raise AgentConfigError(f"The {target.replace('_', ' ')} needs a type, not a schema")
         self._target = target
         try:
             self._adapter = pydantic.TypeAdapter[Any](annotation)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from .checks import check_count, check_number
+from .checks import check_count, check_instance, check_number
 from .messages import ToolCall
 from .records import Step
 from .usage import Usage
@@ -68,6 +68,7 @@ def max_cost(usd: float) -> StopCondition:
 
 def has_tool_call(name: str) -> StopCondition:
     """Stop once this call has seen a call of that tool through."""
+    check_instance("name", name, str, "the name of a tool")
     return lambda info: any(call.name == name for call in info.tool_calls) and f"tool_call:{name}"
 
 
@@ -82,6 +83,7 @@ class FinishReasonIs:
 
 def finish_reason_is(reason: str) -> StopCondition:
     """Stop on that finish reason. With `length` or `content_filter`, stop instead of failing."""
+    check_instance("reason", reason, str, "text")
     return FinishReasonIs(reason)
 
 

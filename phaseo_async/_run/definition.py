@@ -9,6 +9,7 @@ from .._core.errors import AgentConfigError
 from .._core.model import ModelClient
 from .._core.output import OutputType
 from .._tools.tool import Tool
+from .options import checked
 
 Hook = Callable[..., Any]
 
@@ -38,13 +39,22 @@ class Definition:
             if (hook := getattr(self, name)) is not None:
                 checks.check_callable(name, hook)
         for tool in self.tools.values():
-            if not callable(offered := tool.next_turn_params.get("tools")):
-                tool_names(offered, self.tools)
+            for name, value in tool.next_turn_params.items():
+                if not callable(value):
+                    checked_value(self, name, value)
 
     @property
     def longest_uncancellable_call(self) -> float:
         timeouts = (tool.timeout or 0 for tool in self.tools.values() if not tool.cancellable)
         return max(timeouts, default=0)
+
+
+def checked_value(agent: Definition, name: str, value: Any) -> Any:
+    if name == "tools":
+        return tool_names(value, agent.tools)
+    if name == "instructions":
+        return checked_instructions(value)
+    return checked(name, value)
 
 
 def checked_instructions(value: Any) -> str | None:

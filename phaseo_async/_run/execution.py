@@ -21,8 +21,8 @@ from .._core.plain import as_text, clean_text
 from .._core.schema import plain_or_invalid
 from .._core.state import OpenCall
 from .control import being_cancelled
+from .definition import checked_value
 from .hooks import blaming, call_user
-from .request import checked_value
 from .sorting import Job
 from .subagent import ChildWaiting, SubAgent
 from .turn import Turn

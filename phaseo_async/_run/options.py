@@ -141,11 +141,6 @@ def _state(name: str, value: Any) -> None:
     _has_methods(name, value, ("append", "read") if is_store(value) else ("load", "save"))
 
 
-def _instance(name: str, value: Any, kind: Any, what: str) -> None:
-    if not isinstance(value, kind):
-        raise AgentConfigError(f"{name} must be {what}, not {type(value).__name__}")
-
-
 DYNAMIC = ("model", "temperature", "top_p", "max_output_tokens")
 _REQUIRED = ("max_steps", "model_retry", "output_retries", "on_tool_error", "tool_concurrency")
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -153,23 +148,25 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "state": _state,
     "model": _model_name,
     "fallback_models": _model_names,
-    "preset": partial(_instance, kind=str, what="a name"),
+    "preset": partial(checks.check_instance, kind=str, what="a name"),
     "temperature": partial(checks.check_number, minimum=0, maximum=2),
     "top_p": partial(checks.check_number, minimum=0, maximum=1),
     "max_output_tokens": partial(checks.check_count, minimum=1),
     "max_steps": partial(checks.check_count, minimum=1),
     "stop_when": _conditions,
     "timeout": checks.check_seconds,
-    "model_retry": partial(_instance, kind=ModelRetry, what="a ModelRetry"),
+    "model_retry": partial(checks.check_instance, kind=ModelRetry, what="a ModelRetry"),
     "output_retries": partial(checks.check_count, minimum=0),
-    "partial_output": partial(_instance, kind=bool, what="True or False"),
+    "partial_output": checks.check_flag,
     "on_tool_error": partial(checks.check_choice, choices=ERROR_POLICIES),
-    "expose_tool_errors": partial(_instance, kind=bool, what="True or False"),
+    "expose_tool_errors": checks.check_flag,
     "tool_concurrency": partial(checks.check_count, minimum=1),
     "max_tool_output_chars": partial(checks.check_count, minimum=1),
     "pause_ttl": checks.check_seconds,
     "abandon_after": checks.check_seconds,
     "on_event": checks.check_callable,
     "take_messages": checks.check_callable,
-    "devtools": partial(_instance, kind=bool | str | os.PathLike, what="a bool or a folder"),
+    "devtools": partial(
+        checks.check_instance, kind=bool | str | os.PathLike, what="a bool or a folder"
+    ),
 }

@@ -12,9 +12,9 @@ from .._core.journal import HistoryEdited, HistoryMended, MessagesAdded
 from .._core.messages import Message, to_messages
 from .._core.model import ModelRequest, ModelResponse, require_finished, truncated
 from .attempt import closing
-from .definition import Definition, checked_instructions, tool_names
+from .definition import checked_value
 from .hooks import blaming
-from .options import DYNAMIC, checked
+from .options import DYNAMIC
 from .turn import Turn
 
 
@@ -45,14 +45,6 @@ async def build_request(turn: Turn) -> tuple[ModelRequest, tuple[str, ...] | Non
         **values,
     )
     return request, None if offered is None else tuple(offered)
-
-
-def checked_value(agent: Definition, name: str, value: Any) -> Any:
-    if name == "tools":
-        return tool_names(value, agent.tools)
-    if name == "instructions":
-        return checked_instructions(value)
-    return checked(name, value)
 
 
 async def prepare_history(turn: Turn, step_index: int, reason: Literal["step", "overflow"]) -> bool:

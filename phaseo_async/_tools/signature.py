@@ -54,6 +54,10 @@ def read_signature(function: Callable[..., Any], name: str, scope: Mapping[str, 
         where = f"Parameter {parameter.name!r} of tool {name!r}"
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise AgentConfigError(f"{where} must be one that can be passed by name")
+        if position == 0 and parameter.name == "self":
+            raise AgentConfigError(
+                f"Tool {name!r} is a method with no instance. Use tool(instance.method)."
+            )
         annotation = _resolve(parameter.annotation, source, scope, where)
         if (typing.get_origin(annotation) or annotation) is ToolContext:
             if position > 0:

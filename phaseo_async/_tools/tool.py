@@ -67,6 +67,7 @@ class Tool(Generic[Context_contra]):
             raise AgentConfigError(
                 f"Illegal tool name {name!r}: use 1 to 64 letters, digits, '_' and '-'"
             )
+        checks.check_instance(f"The description of tool {name!r}", description, str, "text")
         _check_options(name, options)
         self._schema = _input_schema(parameters)
         self.name = name
@@ -100,11 +101,7 @@ class Tool(Generic[Context_contra]):
         if inspect.isgeneratorfunction(source):
             raise AgentConfigError(f"Tool {self.name!r} is a generator, so it must be `async def`")
         self._is_async = inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source)
-        try:
-            inspect.signature(execute).bind("arguments", "ctx")
-            self._takes_context = True
-        except (TypeError, ValueError):
-            self._takes_context = False
+        self._takes_context = _takes_context(execute)
 
     def _parse(self, call: ToolCall) -> Any:
         if call.input_error is not None:
@@ -186,6 +183,18 @@ def tool(
     return build if function is None else build(function)
 
 
+def _takes_context(execute: Callable[..., Any]) -> bool:
+    try:
+        signature = inspect.signature(execute)
+        *_, name = signature.bind("arguments", "ctx").arguments
+    except (TypeError, ValueError):
+        return False
+    second = signature.parameters[name]
+    # A default is usually there to be kept, as in `lambda arguments, url=url: ...`.
+    is_context = name == "ctx" or "ToolContext" in str(second.annotation)
+    return second.default is second.empty or is_context
+
+
 def _input_schema(parameters: Any) -> Signature | RawSchema | TypeSchema:
     if isinstance(parameters, Signature):
         return parameters
@@ -203,6 +212,8 @@ def _object_schema(name: str, schema: dict[str, Any]) -> dict[str, Any]:
 def _check_options(name: str, options: ToolOptions) -> None:
     if unknown := options.keys() - ToolOptions.__annotations__.keys():
         raise AgentConfigError(f"Tool {name!r} has no option {min(unknown)!r}")
+    for flag in options.keys() & {"idempotent", "cancellable", "parallel_safe"}:
+        checks.check_flag(flag, options.get(flag))
     if (timeout := options.get("timeout")) is not None:
         checks.check_seconds(f"The timeout of tool {name!r}", timeout)
     elif not options.get("cancellable", True):

@@ -16,12 +16,15 @@ from phaseo_async import (
     Message,
     ModelDelta,
     ModelResponse,
+    ModelRetry,
     RunResult,
     ToolCall,
     ToolContext,
     Usage,
     decode_event,
     encode_event,
+    finish_reason_is,
+    has_tool_call,
     tool,
 )
 from phaseo_async.stores import MemoryStore, Replay
@@ -196,6 +199,26 @@ def test_a_bad_option_is_refused_where_it_is_given(options, message):
         Agent("a", **options)
     with pytest.raises(AgentConfigError, match=message):
         Agent("a").stream("hi", **options)
+
+
+def test_a_slip_that_would_misbehave_later_is_refused_at_once():
+    class Shop:
+        def look(self): ...
+
+    look, _ = counting("look")
+    too_hot, _ = counting("hot", next_turn_params={"temperature": 9})
+    for define, message in [
+        (lambda: tool(Shop.look), "a method with no instance"),
+        (lambda: counting("pay", idempotent="false"), "idempotent must be True or False"),
+        (lambda: counting("pay", description=3), "description of tool 'pay' must be text"),
+        (lambda: ModelRetry(after_output="no"), "after_output must be True or False"),
+        (lambda: has_tool_call(look), "must be the name of a tool"),
+        (lambda: finish_reason_is(["length"]), "reason must be text"),
+        (lambda: Agent("a", tools=[too_hot]), "temperature must be a number from 0 to 2"),
+        (lambda: Agent("a", output_type={"type": "object"}), "needs a type, not a schema"),
+    ]:
+        with pytest.raises(AgentConfigError, match=message):
+            define()
 
 
 def test_a_bad_definition_is_refused():

@@ -193,3 +193,24 @@ async def test_awaiting_something_that_was_cancelled_elsewhere_is_the_tools_fail
 
     with pytest.raises(AgentToolError, match="CancelledError"):
         await Agent("a", client=FakeGateway(Call("stale")), tools=[stale]).run("hi")
+
+
+def with_annotation(arguments, where: ToolContext | None = None):
+    return where.agent_id
+
+
+@pytest.mark.parametrize(
+    ("execute", "result"),
+    [
+        (lambda arguments, url="kept": url, "kept"),
+        (lambda arguments, ctx=None: ctx.agent_id, "a"),
+        (lambda arguments, runtime: runtime.agent_id, "a"),
+        (lambda *both: both[1].agent_id, "a"),
+        (with_annotation, "a"),
+    ],
+)
+async def test_the_context_replaces_no_default_that_is_meant_for_something_else(execute, result):
+    fake = FakeGateway(Call("raw"), "ok")
+    await Agent("a", client=fake, tools=[Tool("raw", "", {}, execute)]).run("Go")
+
+    assert fake.requests[1].tool_results == {"call_1": result}
