@@ -105,7 +105,8 @@ class Control:
         # Usually all that a reader needs, and far cheaper than a timed wait.
         await self._checkpoint()
         if self.observer is not None and not self.observer.caught_up:
-            await self.wait_for_observer(self.abandon_after)
+            with self._timers_stopped():
+                await self.wait_for_observer(self.abandon_after)
         if self.reader is not None and not self.reader.caught_up:
             await self._wait_for_reader(self.reader)
         await self.check()
@@ -128,7 +129,7 @@ class Control:
 
     @contextmanager
     def timer(self, seconds: float | None, *, shield: bool = False) -> Iterator[anyio.CancelScope]:
-        """A timeout that stands still while the call waits for its reader."""
+        """A timeout that stands still while the call waits for its reader or its observer."""
         with anyio.move_on_after(seconds, shield=shield) as scope:
             if seconds is not None:
                 self._timers.add(scope)
@@ -138,13 +139,18 @@ class Control:
                 self._timers.discard(scope)
 
     async def _wait_for_reader(self, reader: Channel) -> None:
+        with self._timers_stopped():
+            if not await _catches_up(reader, self.abandon_after):
+                self.cancel(f"Agent stream abandoned: nothing was read for {self.abandon_after:g}s")
+
+    @contextmanager
+    def _timers_stopped(self) -> Iterator[None]:
         self._waiters += 1
         for timer in self._timers - self._time_left.keys():
             self._time_left[timer] = timer.deadline - anyio.current_time()
             timer.deadline = math.inf
         try:
-            if not await _catches_up(reader, self.abandon_after):
-                self.cancel(f"Agent stream abandoned: nothing was read for {self.abandon_after:g}s")
+            yield
         finally:
             self._waiters -= 1
             while self._time_left and not self._waiters:

@@ -26,6 +26,8 @@ from .writers import STORE_DEADLINE
 
 _live: dict["Host", object] = {}
 """Each running host, with its event loop. asyncio itself holds tasks only weakly."""
+_within = contextvars.ContextVar[tuple[anyio.Event | None, ...]]("phaseo_async_within", default=())
+"""The end of each call that the current task is part of."""
 
 
 def live_hosts() -> list["Host"]:
@@ -92,7 +94,8 @@ class Host:
     async def stop(self, reason: str) -> None:
         """Cancel, and wait for the ending to be saved even if the caller is being cancelled."""
         self.control.cancel(reason)
-        if self._ended is not None and not self._ended.is_set():
+        # One of the call's own tools or hooks would be waiting for itself.
+        if self._ended is not None and not (self._ended.is_set() or self._ended in _within.get()):
             patience = STORE_DEADLINE + self._agent.longest_uncancellable_call
             with anyio.move_on_after(patience, shield=True):
                 await self._ended.wait()
@@ -131,6 +134,7 @@ class Host:
         return self._ended
 
     async def _main(self) -> None:
+        _within.set((*_within.get(), self._ended))
         try:
             await self._conductor.run()
         except (anyio.get_cancelled_exc_class(), GeneratorExit):

@@ -7,6 +7,7 @@ import time
 from contextlib import aclosing, suppress
 
 import anyio
+import anyio.lowlevel
 import pytest
 
 from phaseo_async import (
@@ -308,6 +309,35 @@ async def test_waiting_for_the_consumer_does_not_count_against_the_calls_timeout
         if event.type == "run.started":
             await anyio.sleep(1.2)
     assert (await stream.result()).status == "completed"
+
+
+async def test_waiting_for_on_event_does_not_count_against_the_calls_timeout():
+    async def slow(event):
+        if event.type == "run.started":
+            await anyio.sleep(1.2)
+
+    agent = Agent("a", client=FakeGateway("ok"), timeout=1, on_event=slow)
+    assert (await agent.run("hi")).status == "completed"
+
+
+@pytest.mark.parametrize("closer", ["on_event", "tool"])
+async def test_a_call_that_closes_its_own_stream_does_not_wait_for_itself(closer):
+    ended_first = []
+
+    async def close():
+        await stream.aclose()
+        ended_first.append(not live_runs())
+        await anyio.lowlevel.checkpoint()
+
+    async def on_event(event):
+        if closer == "on_event" and event.type == "step.started":
+            await close()
+
+    agent = Agent("a", client=FakeGateway(Call("close"), Stall()), tools=[tool(close)])
+    stream = agent.stream("hi", on_event=on_event)
+    with anyio.fail_after(PATIENCE - 5):
+        assert (await stream.result()).status == "cancelled"
+    assert ended_first == [False]
 
 
 async def test_a_stream_that_is_never_iterated_does_nothing():
