@@ -6,7 +6,7 @@ from collections import OrderedDict
 import anyio
 
 from .. import AgentGatewayError
-from ..models import SSEReader
+from ..models import HttpReply, SSEReader
 from ._errors import AgentHostedError, from_request, stream_closed
 from ._remote import Remote
 from ._retries import Retries
@@ -26,7 +26,7 @@ class Feed:
 
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
-        self._exchange = remote.http.new_stream()
+        self._reply: HttpReply | None = None
         self._reader = SSEReader()
         self._retries = Retries(remote.http.retry)
         self._recent: OrderedDict[str, None] = OrderedDict()
@@ -45,7 +45,8 @@ class Feed:
         self._reader = SSEReader(http.limits.event_bytes)
         self.broken, self._opened_at, self._was_sound = None, None, False
         try:
-            self.request_id = await http.subscribe(self._exchange, f"{self._remote.path}/events")
+            self._reply = await http.subscribe(f"{self._remote.path}/events")
+            self.request_id = self._reply.headers.get("x-request-id")
             self._opened_at = anyio.current_time()
         except AgentGatewayError as cause:
             self.broken = from_request(cause)
@@ -54,13 +55,14 @@ class Feed:
 
     async def read(self, deadline: float) -> list[Event]:
         """The next events. If there are none, the connection may now be `broken`."""
+        assert self._reply is not None
         frames: list[tuple[str, bytes]] = []
         # Keep-alives do not count: were an event lost, only the saved state would show it.
         quiet_until = anyio.current_time() + self._remote.http.idle_timeout
         self._quiet_until = min(self._quiet_until, quiet_until)
         try:
             with anyio.CancelScope(deadline=min(deadline, self._quiet_until)) as waiting:
-                chunk = await self._exchange.read()
+                chunk = await self._reply.read()
             if waiting.cancelled_caught or not chunk:
                 self.broken = stream_closed()
                 self._was_sound |= waiting.cancelled_caught
@@ -92,7 +94,9 @@ class Feed:
             raise error
 
     async def aclose(self) -> None:
-        await self._exchange.aclose()
+        reply, self._reply = self._reply, None
+        if reply is not None:
+            await reply.aclose()
 
     def _is_new(self, event: Event) -> bool:
         if event.event_id is None:

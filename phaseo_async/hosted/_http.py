@@ -1,17 +1,15 @@
 """Requests to the hosted service."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-import httpx
 import msgspec
 
 from .. import AgentConfigError, AgentGatewayError, AgentStreamError, ModelRetry, __version__
-from ..models import Endpoint, Limits
-from ..models.exchange import Exchange
-from ..models.pool import Pool
+from ..models import Endpoint, HttpClient, HttpReply, Limits
 from ._errors import AgentHostedError, from_request, hosted_error, was_refused
 from ._retries import Retries
 from ._wire import Json, Page, read_as
@@ -52,14 +50,13 @@ class Http:
         self.limits = limits
         self._request_timeout = request_timeout
         self.idle_timeout = idle_timeout
-        self._pool = Pool(httpx.URL(endpoint.base_url), "httpx")
-        self._secrets = [endpoint.key] if endpoint.key else []
-        self._headers = httpx.Headers(
-            {"openai-beta": "agents=v1", "user-agent": f"phaseo-async/{__version__}"}
-        )
-        if endpoint.key:
-            self._headers["authorization"] = f"Bearer {endpoint.key}"
-        self._headers.update(headers)
+        self._client = HttpClient(endpoint, limits=limits)
+        self._key = endpoint.key or ""
+        self._headers = {
+            "openai-beta": "agents=v1",
+            "user-agent": f"phaseo-async/{__version__}",
+            **{name.lower(): value for name, value in headers.items()},
+        }
 
     async def send(
         self,
@@ -72,36 +69,42 @@ class Http:
         once: bool = False,
     ) -> Reply:
         """One attempt. With `once`, a failure that may have had an effect is `OutcomeUnknown`."""
-        headers = self._headers_with(accept="application/json", idempotency_key=key)
-        content = None
+        headers, content = self._headers | {"accept": "application/json"}, None
+        if key is not None:
+            headers["idempotency-key"] = key
         if body is not None:
             headers["content-type"], content = "application/json", encode(body)
-        url = httpx.URL(self.base_url + path, params=query)
-        exchange = Exchange(self._pool, self._request_timeout, self._secrets)
+        data = bytearray()
         try:
-            response = await exchange.send(method, url, headers, content, once=once)
-            await self._check(exchange, response)
-            data = await exchange.read_up_to(self.limits.response_bytes)
+            reply = await self._client.request(
+                method,
+                path,
+                query=query,
+                headers=headers,
+                body=content,
+                idle_timeout=self._request_timeout,
+                once=once,
+            )
+            async with aclosing(reply):
+                while len(data) <= self.limits.response_bytes and (chunk := await reply.read()):
+                    data += chunk
         except AgentGatewayError as cause:
             error = from_request(cause)
-            if once and exchange.sent and not was_refused(error):
+            never_left = error.status is None and error.reason == "not_sent"
+            if once and not (never_left or was_refused(error)):
                 raise OutcomeUnknown(error) from None
             raise error from None
-        finally:
-            await exchange.aclose()
         self.check_size(len(data))
-        return Reply(data, response.headers.get("x-request-id"))
+        return Reply(bytes(data), reply.headers.get("x-request-id"))
 
-    def new_stream(self) -> Exchange:
-        return Exchange(self._pool, self.idle_timeout, self._secrets)
-
-    async def subscribe(self, exchange: Exchange, path: str) -> str | None:
-        """Open an event stream, and return the id of that request."""
-        url = httpx.URL(self.base_url + path, params={"include_obfuscation": "false"})
-        response = await exchange.send("GET", url, self._headers_with(accept="text/event-stream"))
-        await self._check(exchange, response)
-        request_id: str | None = response.headers.get("x-request-id")
-        return request_id
+    async def subscribe(self, path: str) -> HttpReply:
+        return await self._client.request(
+            "GET",
+            path,
+            query={"include_obfuscation": "false"},
+            headers=self._headers | {"accept": "text/event-stream"},
+            idle_timeout=self.idle_timeout,
+        )
 
     async def retrying(self, attempt: Callable[[], Awaitable[Value]]) -> Value:
         retries = Retries(self.retry)
@@ -142,24 +145,13 @@ class Http:
     def quote(self, text: str | None) -> str:
         """The service's words, made safe for an error, a log line or a terminal."""
         text = text or ""
-        for secret in self._secrets:
-            text = text.replace(secret, "[redacted]") if len(secret) >= _SHORTEST_SECRET else text
+        if len(self._key) >= _SHORTEST_SECRET:
+            text = text.replace(self._key, "[redacted]")
         line = " ".join(text[:_QUOTED_CHARS].split())
         return "".join(char if char.isprintable() else "\ufffd" for char in line)
 
     async def aclose(self) -> None:
-        await self._pool.aclose()
-
-    async def _check(self, exchange: Exchange, response: httpx.Response) -> None:
-        if not response.is_success:
-            raise await exchange.refusal(response, self.limits.error_body_bytes)
-
-    def _headers_with(self, *, accept: str, idempotency_key: str | None = None) -> httpx.Headers:
-        headers = self._headers.copy()
-        headers["accept"] = accept
-        if idempotency_key is not None:
-            headers["idempotency-key"] = idempotency_key
-        return headers
+        await self._client.aclose()
 
 
 def encode(value: Any) -> bytes:

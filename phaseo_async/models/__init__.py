@@ -6,6 +6,7 @@ from .._core.recovery import recovery_for
 from .catalogue import ModelInfo
 from .client import GatewayClient
 from .endpoint import Endpoint, resolve_endpoint
+from .http import HttpClient, HttpReply
 from .wire.errors import error_from_response
 from .wire.limits import Limits
 from .wire.sse import SSEReader
@@ -13,6 +14,8 @@ from .wire.sse import SSEReader
 __all__ = [
     "Endpoint",
     "GatewayClient",
+    "HttpClient",
+    "HttpReply",
     "Limits",
     "ModelClient",
     "ModelDelta",
