@@ -237,8 +237,19 @@ _KINDS: dict[str, type[AgentError]] = {
 def describe(error: BaseException) -> str:
     """An exception's class and text, on the understanding that it may have no text."""
     error = unwrapped(error)
-    text = clean_text(str(error))
+    text = text_of(error)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def text_of(error: BaseException) -> str:
+    try:
+        return clean_text(str(error))
+    except Exception:  # Its class has a broken `__str__`.
+        return ""
+
+
+def timed_out(what: str, seconds: float | None, code: str) -> AgentTimeoutError:
+    return AgentTimeoutError(f"{what} timed out after {(seconds or 0) * 1000:.12g}ms", code=code)
 
 
 def unwrapped(error: BaseException) -> BaseException:

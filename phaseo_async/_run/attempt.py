@@ -10,6 +10,7 @@ from .._core.history import unused_id
 from .._core.journal import AttemptFailed, now
 from .._core.model import ModelDelta, ModelRequest, ModelResponse, truncated
 from .._core.usage import NO_USAGE
+from .control import is_failure
 from .turn import Turn
 
 # How many deltas a reader may be behind before the socket is left unread.
@@ -60,7 +61,9 @@ class Attempt:
         try:
             async with closing(self._turn.client.stream(self.request)) as parts:
                 return await self._read(parts)
-        except Exception as raised:
+        except BaseException as raised:
+            if not is_failure(raised):
+                raise
             if isinstance(error := unwrapped(raised), AgentError):
                 raise error from error.__cause__
             message = f"The model client failed: {describe(error)}"

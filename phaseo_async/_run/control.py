@@ -167,6 +167,13 @@ def being_cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
+def is_failure(error: BaseException | None) -> bool:
+    """An exception, or the cancellation of something else that the user's code awaited."""
+    if isinstance(error, asyncio.CancelledError):
+        return not being_cancelled()
+    return isinstance(error, Exception)
+
+
 async def _catches_up(channel: Channel, patience: float | None) -> bool:
     while not channel.caught_up:
         with anyio.move_on_after(patience) as waiting:

@@ -13,11 +13,13 @@ from .._core.errors import (
     AgentTimeoutError,
     AgentToolError,
     describe,
+    text_of,
+    timed_out,
     unwrapped,
 )
 from .._core.history import OUTCOME_UNKNOWN, error_content, truncate_tool_output
 from .._core.journal import CallFinished, CallInterrupted
-from .._core.plain import as_text, clean_text
+from .._core.plain import as_text
 from .._core.schema import plain_or_invalid
 from .._core.state import OpenCall
 from .control import being_cancelled
@@ -120,8 +122,7 @@ async def _within_timeout(turn: Turn, job: Job) -> Any:
             raise AgentToolError(f"Tool {tool.name} failed: {describe(error)}") from error
         else:
             return _checked_output(job, value)
-    message = f"Tool {tool.name} timed out after {(tool.timeout or 0) * 1000:g}ms"
-    raise AgentTimeoutError(message, code="tool_timeout")
+    raise timed_out(f"Tool {tool.name}", tool.timeout, "tool_timeout")
 
 
 async def _produce(turn: Turn, job: Job) -> Any:
@@ -178,7 +179,7 @@ def _text_for_model(job: Job, error: AgentError) -> str:
         return f"{error} (outcome unknown). {OUTCOME_UNKNOWN}"
     if isinstance(error, AgentToolError) and error.__cause__ is not None:
         cause = unwrapped(error.__cause__)
-        return clean_text(str(cause)) or describe(cause)
+        return text_of(cause) or describe(cause)
     return str(error)
 
 

@@ -11,6 +11,7 @@ from .._core.errors import AgentError, AgentGatewayError, describe
 from .._core.messages import Message, ToolCall
 from .._core.records import Step
 from .._core.usage import Usage
+from .control import is_failure
 
 Context_co = TypeVar("Context_co", covariant=True, default=Any)
 
@@ -79,6 +80,6 @@ class blaming:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # A request that the hook made on this run's behalf fails as any other request does.
         is_own_request = isinstance(error, AgentGatewayError) and error.run_id is None
-        if isinstance(error, Exception) and not is_own_request:
+        if error is not None and is_failure(error) and not is_own_request:
             message = f"{self._hook} failed: {describe(error)}"
             raise AgentError(message, code="hook_failed") from error

@@ -2,7 +2,7 @@
 
 import anyio
 
-from .._core.errors import AgentError, AgentMaxStepsError, AgentTimeoutError, describe, unwrapped
+from .._core.errors import AgentError, AgentMaxStepsError, describe, timed_out, unwrapped
 from .._core.journal import TurnEnded
 from .control import RUN_CANCELLED
 from .model_step import ask_model
@@ -45,7 +45,7 @@ async def run_turn(turn: Turn) -> BaseException | None:
         with control.timer(timeout):
             end_turn(turn.recorder, await advance(turn))
             return None
-        raise AgentTimeoutError(f"Run timed out after {(timeout or 0) * 1000:g}ms")
+        raise timed_out("Run", timeout, "run_timeout")
     except BaseException as raised:
         error = unwrapped(raised)
         cancelled = isinstance(error, anyio.get_cancelled_exc_class())

@@ -11,6 +11,7 @@ from .._core.plain import clean_text, to_plain
 from .._core.records import Pause
 from .._core.schema import plain_or_invalid
 from .._core.stop import Budget, StopInfo
+from .control import is_failure
 from .definition import Definition
 from .hooks import ReviewInfo, blaming, call_user
 from .turn import Turn
@@ -60,7 +61,9 @@ async def read_output(agent: Definition, text: str) -> Any:
         return agent.output.parse(text) if agent.output else text
     try:
         value = await call_user(agent.parse_output, text)
-    except Exception as error:
+    except BaseException as error:
+        if not is_failure(error):
+            raise
         raise AgentSchemaValidationError("agent_output", describe(error)) from error
     return agent.output.schema.from_python(value) if agent.output else value
 

@@ -1,10 +1,12 @@
 """Every way to fail is typed, saved, announced and continuable."""
 
+import asyncio
 import pickle
 from dataclasses import dataclass, field
 
 import anyio
 import pytest
+import trio.testing
 
 from phaseo_async import (
     Agent,
@@ -431,3 +433,61 @@ async def test_system_exit_in_a_tool_is_saved_and_reaches_the_caller():
     with pytest.raises(SystemExit):
         await Agent("a", client=FakeGateway(Call("leave")), tools=[leave], state=saves).run("hi")
     assert saves.status == "failed"
+
+
+async def await_a_cancelled_future(*arguments):
+    future = asyncio.get_running_loop().create_future()
+    future.cancel()
+    await future
+
+
+class CancelledElsewhere:
+    async def stream(self, request):
+        yield await await_a_cancelled_future()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(
+    ("keywords", "code"),
+    [
+        ({"instructions": await_a_cancelled_future}, "hook_failed"),
+        ({"human_review": await_a_cancelled_future}, "hook_failed"),
+        ({"parse_output": await_a_cancelled_future}, "invalid_agent_output"),
+        ({"client": CancelledElsewhere()}, "client_failed"),
+    ],
+)
+async def test_somebody_elses_cancellation_is_a_failure_and_not_a_cancelled_run(keywords, code):
+    agent = Agent("a", **{"client": FakeGateway("ok"), **keywords}, model_retry=NO_RETRY)
+    _, error = await collect(agent.stream("hi"))
+
+    assert (error.code, error.result.status) == (code, "failed")
+    assert "CancelledError" in str(error)
+
+
+async def test_an_exception_that_cannot_be_printed_is_still_the_tools_failure():
+    class Unprintable(Exception):
+        def __str__(self):
+            return self.missing
+
+    @tool(on_error="return-to-model")
+    async def look():
+        raise Unprintable
+
+    fake = FakeGateway(Call("look"), "ok")
+    await Agent("a", client=fake, tools=[look]).run("hi")
+
+    assert error_of(fake.requests[1], "call_1") == "Unprintable"
+
+
+@pytest.mark.parametrize(
+    ("own", "calls", "message"),
+    [
+        (3600, None, "Tool hang timed out after 3600000ms"),
+        (None, 1234.567, "Run timed out after 1234567ms"),
+    ],
+)
+def test_a_long_timeout_is_spelled_out(own, calls, message):
+    agent = Agent("a", client=FakeGateway(Call("hang")), tools=[Hanging(timeout=own).tool])
+    clock = trio.testing.MockClock(autojump_threshold=0)
+    with pytest.raises(AgentTimeoutError, match=message):
+        trio.run(lambda: agent.run("hi", timeout=calls), clock=clock)
