@@ -11,6 +11,9 @@ from .plain import encode_json, to_plain
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+_PART_KINDS = ("text", "image_url", "input_text", "input_image")
+_UNSUPPORTED_PART_KINDS = ("image", "file", "input_file", "input_audio", "document")
+
 
 class ToolCall(Struct, frozen=True, omit_defaults=True):
     """A model's request to run a tool.
@@ -70,7 +73,7 @@ def user_message(value: Any) -> Message:
         raise AgentConfigError(f"The input does not encode as JSON: {error}") from None
     if isinstance(plain, str):
         return Message("user", plain)
-    if isinstance(plain, list) and plain and all(map(_looks_like_part, plain)):
+    if isinstance(plain, list) and _is_content(plain):
         return Message("user", [_content_part(part) for part in plain])
     return Message("user", msgspec.json.format(encode_json(plain), indent=2).decode())
 
@@ -96,6 +99,11 @@ def _to_message(value: MessageLike, index: int) -> Message:
             if fields.get("role") == "developer":
                 fields["role"] = "system"
         message = msgspec.convert(fields, Message)
+        if message.tool_calls and message.role != "assistant":
+            raise ValueError("only an assistant's message has tool_calls")
+        _check_fields(fields, Message, "tool_calls" if message.tool_calls else "content")
+        for call in fields.get("tool_calls", ()):
+            _check_fields(call, ToolCall, "input")
     except (ValueError, msgspec.ValidationError) as error:
         raise AgentConfigError(f"Message {index} is not valid: {error}") from None
     if isinstance(message.content, str):
@@ -103,13 +111,24 @@ def _to_message(value: MessageLike, index: int) -> Message:
     return msgspec.structs.replace(message, content=list(map(_content_part, message.content)))
 
 
-def _looks_like_part(value: Any) -> bool:
-    kinds = ("text", "image_url", "input_text", "input_image")
-    return isinstance(value, dict) and value.get("type") in kinds
+def _check_fields(fields: dict[str, Any], kind: type[Struct], payload: str) -> None:
+    """Extra fields are a provider's habit, unless they stand where the payload should be."""
+    unknown = fields.keys() - set(kind.__struct_fields__)
+    if (filled := [name for name in unknown if fields[name]]) and payload not in fields:
+        raise ValueError(f"it has {min(filled)!r} and no {payload!r}")
 
 
-def _content_part(part: dict[str, Any]) -> dict[str, Any]:
+def _is_content(values: list[Any]) -> bool:
+    """Whether a list is meant as parts. Sent as JSON instead, an image would be read as text."""
+    kinds = [v.get("type") if isinstance(v, dict) else None for v in values if type(v) is not str]
+    known = _PART_KINDS + _UNSUPPORTED_PART_KINDS
+    return any(kind in _PART_KINDS for kind in kinds) and all(kind in known for kind in kinds)
+
+
+def _content_part(part: dict[str, Any] | str) -> dict[str, Any]:
     """Bring the spellings of the Chat and Responses protocols to one form."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
     match part:
         case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return {"type": "text", "text": text}

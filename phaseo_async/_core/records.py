@@ -1,5 +1,6 @@
 """The parts of a result."""
 
+from copy import deepcopy
 from datetime import datetime
 from typing import Any, Literal
 
@@ -71,10 +72,10 @@ class Step(Struct, frozen=True, kw_only=True):
         items += self.server_items
         if self.text:
             items.append({"type": "message", "role": "assistant", "content": self.text})
-        items += (
-            {"type": "tool_call", "tool_call_id": call.id, "name": call.name, "input": call.input}
-            for call in self.tool_calls
-        )
+        for call in self.tool_calls:
+            # A copy, or a reader who redacts the item would change what the tool is given.
+            item = {"type": "tool_call", "tool_call_id": call.id, "name": call.name}
+            items.append({**item, "input": deepcopy(call.input)})
         return items + [result.to_item() for result in self.tool_results]
 
 

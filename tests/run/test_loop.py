@@ -1,5 +1,6 @@
 """Runs that go well: their events, their results and the turns that follow."""
 
+import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -250,6 +251,45 @@ async def test_the_context_reaches_tools_and_is_never_stored():
     result = await agent.run("hi", context=Shop("hunter2"))
     assert result.steps[0].tool_results[0].result == 7
     assert "hunter2" not in result.to_json() + "".join(r.body.decode() for r in fake.requests)
+
+
+async def test_bare_text_beside_an_image_is_a_part_and_other_lists_are_data():
+    fake = FakeGateway("ok", repeat=True)
+    agent = Agent("a", client=fake)
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    result = await agent.run(["What is this?", image])
+    assert result.messages[0].content == [{"type": "text", "text": "What is this?"}, image]
+    for data in (["a", "b"], [{"type": "file"}], [{"type": "text"}, {"type": "button"}], []):
+        await agent.run(data)
+        assert json.loads(fake.requests[-1].user_text) == data
+
+
+LOOK = {"id": "1", "name": "look"}
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"input": [{"type": "text", "text": "Read"}, {"type": "file"}]}, "got type 'file'"),
+        ({"messages": [{"role": "user", "text": "hi"}]}, "has 'text' and no 'content'"),
+        ({"messages": [{"role": "user", "tool_calls": [LOOK]}]}, "only an assistant's"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [LOOK | {"args": {"n": 1}}]}]},
+            "has 'args' and no 'input'",
+        ),
+    ],
+)
+async def test_input_that_would_lose_its_meaning_is_refused(keywords, message):
+    with pytest.raises(AgentConfigError, match=message):
+        await Agent("a", client=FakeGateway()).run(**keywords)
+
+
+async def test_a_reader_who_redacts_an_item_does_not_change_the_call():
+    look, calls = counting("look")
+    agent = Agent("a", client=FakeGateway(Call("look", {"n": 7}), "ok"), tools=[look])
+    async for item in agent.stream("hi").item_stream():
+        item.get("input", {}).clear()
+    assert calls == [7]
 
 
 async def test_kinds_of_input():
