@@ -64,6 +64,16 @@ class Step(Struct, frozen=True, kw_only=True):
     error_details: dict[str, Any] | None = None
 
     @property
+    def step_index(self) -> int:
+        """`index`, under the name that events give it."""
+        return self.index
+
+    @property
+    def normalized_usage(self) -> Usage:
+        """`usage`, under the name that Phaseo's SDKs give it."""
+        return self.usage
+
+    @property
     def items(self) -> list[Item]:
         """The model's items, then the results of its calls."""
         items: list[Item] = []

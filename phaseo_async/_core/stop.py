@@ -27,6 +27,11 @@ class StopInfo:
     elapsed: float
     usage: Usage
 
+    @property
+    def elapsed_ms(self) -> float:
+        """`elapsed`, in milliseconds."""
+        return self.elapsed * 1000
+
 
 StopCondition = Callable[[StopInfo], bool | str | Awaitable[bool | str | None] | None]
 

@@ -16,7 +16,8 @@ from .control import is_failure
 Context_co = TypeVar("Context_co", covariant=True, default=Any)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+# No slots: with them, Python 3.11 cannot call a frozen generic as `StepInfo[C](...)`.
+@dataclass(frozen=True, kw_only=True)
 class StepInfo(Generic[Context_co]):
     """What a dynamic value or `prepare_messages` knows about the coming request.
 
@@ -43,7 +44,7 @@ class StepInfo(Generic[Context_co]):
         return self.step_index + 1
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ReviewInfo(Generic[Context_co]):
     """What `human_review` sees once a step's tools have run.
 

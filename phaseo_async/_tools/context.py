@@ -11,7 +11,8 @@ from .._core.messages import ToolCall
 Context_co = TypeVar("Context_co", covariant=True, default=Any)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+# No slots: with them, Python 3.11 cannot call a frozen generic as `ToolContext[C](...)`.
+@dataclass(frozen=True, kw_only=True)
 class ToolContext(Generic[Context_co]):
     """Injected into a tool whose first parameter is annotated with it.
 

@@ -6,7 +6,12 @@ from phaseo_async import (
     Agent,
     AgentMaxStepsError,
     AgentToolError,
+    ReviewInfo,
     RunResult,
+    StepInfo,
+    ToolCall,
+    ToolContext,
+    Usage,
     finish_reason_is,
     has_tool_call,
     max_cost,
@@ -152,3 +157,27 @@ async def test_take_messages_joins_after_the_tool_results():
     await agent.run("hi")
     assert [m.role for m in fake.requests[1].messages] == ["user", "assistant", "tool", "user"]
     assert fake.requests[1].user_text == "Also this"
+
+
+async def test_a_condition_that_is_written_for_phaseos_sdk_finds_its_fields():
+    def second_step(info):
+        assert info.elapsed_ms == info.elapsed * 1000
+        assert info.steps[-1].normalized_usage.total_tokens == 15
+        return info.steps[-1].step_index == 1
+
+    agent, _ = endless(stop_when=second_step)
+    result = await agent.run("hi")
+
+    assert (result.stop_reason, len(result.steps)) == ("second_step", 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (ToolContext, {"call": ToolCall("1", "look"), "idempotency_key": "key"}),
+        (StepInfo, {"messages": [], "usage": Usage()}),
+        (ReviewInfo, {"input": "", "messages": [], "response": None, "parsed_output": ""}),
+    ],
+)
+def test_a_unit_test_can_build_what_hooks_are_given_with_its_type_argument(kind, fields):
+    assert kind[int](context=7, run_id="r", agent_id="a", step_index=0, **fields).context == 7
