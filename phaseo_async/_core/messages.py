@@ -66,7 +66,12 @@ MessageLike = Message | Mapping[str, Any] | str
 
 
 def user_message(value: Any) -> Message:
-    """The message for a run's input: text, content parts, or any other value as indented JSON."""
+    """The message for a run's input: text, content parts, or any other value as indented JSON.
+
+    A user's `Message` is checked, and otherwise stays as it is.
+    """
+    if isinstance(value, Message) and value.role == "user":
+        return _to_message(value, 0)
     try:
         plain = to_plain(value)
     except ValueError as error:

@@ -3,16 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
-import pydantic_core
-
 from .. import AgentConfigError, Message, Tool
+from ..models import user_message
 from ._options import ToolLike, checked_name
 from ._wire import Json
 
 Environment = str | Mapping[str, Any] | None
-
-_PART_TYPES = ("text", "image_url", "input_text", "input_image")
 
 
 def agent_body(
@@ -64,23 +60,10 @@ def checked_metadata(given: Mapping[str, str] | None) -> dict[str, str]:
     return metadata
 
 
-def check_input(value: Any) -> None:
-    if value is None or (isinstance(value, str | list) and not _stripped(value)):
+def checked_message(value: Any) -> Message:
+    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         raise AgentConfigError("A message cannot be empty. To go on without one, use attach().")
-
-
-def first_message(value: Any) -> Message:
-    """A session's first input, read as `Agent.run` reads its own."""
-    check_input(value)
-    if isinstance(value, str):
-        return Message("user", value)
-    if isinstance(value, list) and all(_is_part(part) for part in value):
-        return Message("user", [_plain_part(part) for part in value])
-    try:
-        text = pydantic_core.to_json(value, indent=2, fallback=msgspec.to_builtins).decode()
-    except (ValueError, TypeError) as error:
-        raise AgentConfigError(f"The input does not encode as JSON: {error}") from None
-    return Message("user", text)
+    return user_message(value)
 
 
 def mapping(name: str, value: Any) -> Json:
@@ -91,23 +74,6 @@ def mapping(name: str, value: Any) -> Json:
 
 def without_none(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _stripped(value: str | list[Any]) -> str | list[Any]:
-    return value.strip() if isinstance(value, str) else value
-
-
-def _is_part(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("type") in _PART_TYPES
-
-
-def _plain_part(part: Json) -> Json:
-    match part:
-        case {"type": "text" | "input_text", "text": str(text)}:
-            return {"type": "text", "text": text}
-        case {"image_url": str(url)} | {"image_url": {"url": str(url)}}:
-            return {"type": "image_url", "image_url": {"url": url}}
-    raise AgentConfigError(f"A {part['type']} part has no text or URL")
 
 
 def _tool_body(tool: ToolLike) -> Json:

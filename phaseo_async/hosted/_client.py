@@ -140,7 +140,7 @@ class HostedClient:
             raise AgentConfigError("A session needs a model or an agent_id")
         tools = checked_tools(tools)
         local = local_side(tools, options)
-        first = None if input is None else bodies.first_message(input)
+        first = None if input is None else bodies.checked_message(input)
         attachments = [await as_attachment(file) for file in checked_files(files)]
         place = bodies.environment_body(environment, attachments, inherits=agent_id is not None)
         if first is None and place is not None and place["type"] == "none":

@@ -18,7 +18,7 @@ from .. import (
 )
 from ..stores import cancel_run
 from ._actions import action_id, cancel_event, id_of, is_approval, is_sign_in
-from ._bodies import check_input, settings
+from ._bodies import checked_message, settings
 from ._errors import AgentHostedError
 from ._feed import is_busy, wait_until_idle
 from ._files import FileGate, FileLike, attach_all, checked_files
@@ -241,7 +241,7 @@ class HostedSession:
         return {"context": context, "cancel_on": cancel_on, **options, **own}
 
     def _send(self, input: Any, call: dict[str, Any]) -> RunStream[str]:
-        check_input(input)
+        checked_message(input)
         call["client"].has_new_message = True
         agent = self._local.agent
 
@@ -339,4 +339,4 @@ def _bound(
         model.is_iterated = is_iterated
         return choose()
 
-    return stream._unless(begin)
+    return stream.defer_to(begin)

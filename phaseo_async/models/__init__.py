@@ -1,6 +1,6 @@
 """Model clients: the one that ships, the protocol for others, and parts to build them from."""
 
-from .._core.messages import Native
+from .._core.messages import Native, user_message
 from .._core.model import ModelClient, ModelDelta, ModelRequest, ModelResponse, ToolSpec
 from .._core.recovery import recovery_for
 from .catalogue import ModelInfo
@@ -28,4 +28,5 @@ __all__ = [
     "error_from_response",
     "recovery_for",
     "resolve_endpoint",
+    "user_message",
 ]

@@ -107,6 +107,15 @@ async def test_local_tools_serve_a_saved_agent_without_replacing_its_own(fake, c
     assert fake.messages == ["Go"]
 
 
+@pytest.mark.parametrize("input", [{"order": {7}}, [{"type": "input_text", "text": "Hi"}]])
+async def test_a_first_input_is_read_as_any_other_is(fake, client, input):
+    fake.add("One", "Two")
+    session = await client.create_session(model="m", input=input)
+    await session.attach().result()
+    await session.run(input)
+    assert fake.inputs[0] == fake.inputs[1]
+
+
 async def test_attaching_again_sends_and_charges_nothing(fake, session):
     fake.add("Hello")
     first = await session.run("Hi")

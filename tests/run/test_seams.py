@@ -4,6 +4,7 @@ import pytest
 
 from phaseo_async import (
     Agent,
+    AgentConfigError,
     AgentStreamError,
     Message,
     ModelDelta,
@@ -12,6 +13,7 @@ from phaseo_async import (
     TextDelta,
     tool,
 )
+from phaseo_async.models import Native, user_message
 from phaseo_async.stores import MemoryStore
 from phaseo_async.testing import Call, FakeGateway
 
@@ -60,13 +62,22 @@ async def test_a_stream_can_give_way_to_another_call_or_to_a_result():
         assert not is_iterated
         return agent.continue_stream(run_id="r", human_input="More")
 
-    second = await agent.stream("More", run_id="r")._unless(next_message).result()
+    second = await agent.stream("More", run_id="r").defer_to(next_message).result()
     assert second.output == "Two"
 
     async def as_it_stands(is_iterated):
         assert is_iterated
         return second
 
-    stream = agent.stream("Unused", run_id="r")._unless(as_it_stands)
+    stream = agent.stream("Unused", run_id="r").defer_to(as_it_stands)
     assert [event.type async for event in stream] == ["run.completed"]
     assert (await stream.result()).output == "Two"
+    with pytest.raises(AgentConfigError, match="cannot stand for"):
+        [event async for event in agent.stream("Hi", run_id="other").defer_to(as_it_stands)]
+
+
+async def test_a_users_message_is_taken_as_it_is():
+    message = Message("user", "More", native=Native("mine", "", [{"mark": 1}]))
+    agent = Agent("a", client=FakeGateway("One", "Two"))
+    result = await agent.continue_run(await agent.run("Hi"), human_input=message)
+    assert result.messages[2] == user_message(message) == message
