@@ -1,7 +1,7 @@
 """Failures of a hosted session, in all four layers."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from .. import AgentError, AgentGatewayError, AgentStreamError
@@ -24,6 +24,13 @@ class AgentHostedError(AgentGatewayError):
     turn_id: str | None = None
     session_failed: bool = False
 
+    @staticmethod
+    def from_details(details: Mapping[str, Any]) -> AgentError:
+        """As `AgentError.from_details`, but a hosted error comes back as one."""
+        error = AgentError.from_details(details)
+        hosted = isinstance(error, AgentGatewayError) and "layer" in details
+        return _as_hosted(error) if hosted else error
+
 
 class HostedStreamError(AgentHostedError, AgentStreamError):
     """A reply began and broke off."""
@@ -36,9 +43,15 @@ def hosted_error(layer: Layer, code: str, message: str) -> AgentHostedError:
 
 
 def from_request(cause: AgentGatewayError) -> AgentHostedError:
+    error = _as_hosted(cause)
+    error.layer, error.session_failed = "request", False
+    return error
+
+
+def _as_hosted(cause: AgentError) -> AgentHostedError:
     kind = HostedStreamError if isinstance(cause, AgentStreamError) else AgentHostedError
     error = kind(str(cause))
-    vars(error).update(vars(cause), layer="request", session_failed=False)
+    vars(error).update(vars(cause))
     return error
 
 

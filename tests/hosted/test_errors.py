@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from phaseo_async import AgentGatewayError, ModelRetry
+from phaseo_async import AgentGatewayError, AgentToolError, ModelRetry
 from phaseo_async.hosted import AgentHostedError, HostedClient
 from phaseo_async.testing import Cut, HostedEvent, HostedFailure, HttpError, Stall
 
@@ -167,6 +167,14 @@ async def test_an_error_is_saved_and_pickled_with_its_ids_and_without_the_key(fa
     ids = {"layer": "turn", "session_id": session.id, "turn_id": "turn_1", "session_failed": False}
     assert ids.items() <= error.result.error_details.items()
     assert ids.items() <= vars(pickle.loads(pickle.dumps(error))).items()
+
+
+async def test_a_saved_error_is_rebuilt_as_a_hosted_one(fake, session):
+    fake.add(HostedFailure("idle_timeout", layer="session"))
+    error = await failure(session.run("Hi"))
+    rebuilt = AgentHostedError.from_details(error.result.error_details)
+    assert (type(rebuilt), rebuilt.to_details()) == (AgentHostedError, error.to_details())
+    assert type(AgentHostedError.from_details(AgentToolError("No").to_details())) is AgentToolError
 
 
 async def test_attach_reports_a_lasting_failure_again_and_sends_nothing(fake, session):
