@@ -38,7 +38,7 @@ class Feed:
         self.broken: AgentHostedError | None = None
 
     async def open(self) -> None:
-        """Subscribe. A transient failure is left in `broken`: the saved state may still answer."""
+        """Subscribe. A failure is left in `broken`: the saved state may still answer."""
         http = self._remote.http
         await self.aclose()
         self._quiet_until = math.inf
@@ -50,8 +50,6 @@ class Feed:
             self._opened_at = anyio.current_time()
         except AgentGatewayError as cause:
             self.broken = from_request(cause)
-            if not cause.retryable:
-                raise self.broken from None
 
     async def read(self, deadline: float) -> list[Event]:
         """The next events. If there are none, the connection may now be `broken`."""

@@ -127,6 +127,15 @@ async def test_a_failed_session_whose_code_was_never_heard(fake, client, session
     assert "Setup broke" in str(error)
 
 
+async def test_a_refused_stream_does_not_hide_that_the_session_has_failed(fake, session):
+    fake.add(HostedFailure("idle_timeout", layer="session"))
+    fake.fail("stream", HttpError(403), None, HttpError(400, code="invalid_request_error"))
+    assert ((await failure(session.run("Hi"))).status, fake.messages) == (403, [])
+    await failure(session.attach().result())
+    error = await failure(session.run("Again"))
+    assert (error.code, error.session_failed) == ("idle_timeout", True)
+
+
 async def test_an_environment_can_fail_without_its_session(fake, session):
     cause = {"code": "sandbox_error", "message": "pip failed"}
     event = {"type": "agent.session.environment.failed", "environment": {"error": cause}}
