@@ -2,10 +2,10 @@
 
 import base64
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import PurePath, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
@@ -46,26 +46,38 @@ class HostedFile:
             )
 
 
-FileLike = HostedFile | str | os.PathLike[str]
+FileLike = HostedFile | str | os.PathLike[str] | Mapping[str, Any]
 
 
 def checked_files(files: Iterable[FileLike]) -> list[HostedFile]:
-    """A local path stands for that file, under its own name in `/workspace`."""
     if isinstance(files, str | bytes | dict) or not isinstance(files, Iterable):
         raise AgentConfigError(f"files must be a list, not {type(files).__name__}")
     by_path: dict[str, HostedFile] = {}
     for given in files:
-        if not isinstance(given, HostedFile | str | os.PathLike):
-            raise AgentConfigError(f"A file is a HostedFile or a path, not {type(given).__name__}")
-        file = (
-            given
-            if isinstance(given, HostedFile)
-            else HostedFile(PurePath(given).name, PurePath(given))
-        )
+        file = _as_file(given)
         if file.path in by_path:
             raise AgentConfigError(f"Two files would both be {file.path}")
         by_path[file.path] = file
     return list(by_path.values())
+
+
+def _as_file(given: FileLike) -> HostedFile:
+    match given:
+        case HostedFile():
+            return given
+        case str() | os.PathLike():
+            return HostedFile(PurePath(given).name, PurePath(given))
+        case {"type": "file_id", "path": str(path), "file_id": str(file_id)}:
+            return HostedFile(path, file_id=file_id)
+        case {"type": "inline", "path": str(path), "data": str(data)}:
+            try:
+                decoded = base64.b64decode("".join(data.split()), validate=True)
+            except ValueError:
+                raise AgentConfigError(f"The data for {path!r} is not base64") from None
+            return HostedFile(path, decoded)
+    raise AgentConfigError(
+        f"A file is a HostedFile, a path or the API's own object, not this {type(given).__name__}"
+    )
 
 
 async def as_attachment(file: HostedFile) -> Json:

@@ -41,6 +41,15 @@ async def test_every_kind_of_file_arrives(fake, client, tmp_path):
     }
 
 
+async def test_the_apis_own_objects_are_files_too(fake, session):
+    inline = {"type": "inline", "path": "/workspace/a", "data": "aGk=\n"}
+    await session.add_files([inline, {"type": "file_id", "path": "/workspace/b", "file_id": "f"}])
+    assert fake.files == {"/workspace/a": b"hi", "/workspace/b": "f"}
+    for mistake, complaint in ((inline | {"data": "hi!"}, "base64"), ({"path": "a"}, "A file is")):
+        with pytest.raises(AgentConfigError, match=complaint):
+            await session.add_files([mistake])
+
+
 async def test_a_few_go_at_once_and_fewer_after_the_limit_is_hit(fake, session):
     assert await most_at_once(fake, session) <= 4
     fake.fail("add_file", LIMITED, LIMITED)
