@@ -26,7 +26,7 @@ from .writers import STORE_DEADLINE
 
 _live: dict["Host", object] = {}
 """Each running host, with its event loop. asyncio itself holds tasks only weakly."""
-_within = contextvars.ContextVar[tuple[anyio.Event | None, ...]]("phaseo_async_within", default=())
+_within = contextvars.ContextVar[tuple[anyio.Event, ...]]("phaseo_async_within", default=())
 """The end of each call that the current task is part of."""
 
 
@@ -134,7 +134,8 @@ class Host:
         return self._ended
 
     async def _main(self) -> None:
-        _within.set((*_within.get(), self._ended))
+        assert self._ended is not None
+        _within.set((*(end for end in _within.get() if not end.is_set()), self._ended))
         try:
             await self._conductor.run()
         except (anyio.get_cancelled_exc_class(), GeneratorExit):
