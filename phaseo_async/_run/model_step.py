@@ -1,6 +1,7 @@
 """The model's half of a step: attempts, retries and fallbacks, until there is a whole response."""
 
 import uuid
+from itertools import chain
 
 import anyio
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from .._core.model import FINISH_REASON_BY_CODE, ModelRequest, ModelResponse, re
 from .._core.stop import FinishReasonIs
 from .attempt import Attempt
 from .request import build_request, prepare_history
+from .subagent import SubAgent
 from .turn import Turn
 from .verdict import stopped
 
@@ -37,6 +39,7 @@ async def ask_model(turn: Turn) -> TurnEnded | None:
         response = replace(response, message=replace(response.message, tool_calls=(), native=None))
     elif response.message.tool_calls:
         calls = _with_fresh_ids(response.message.tool_calls, turn.state.call_ids)
+        calls = tuple(_apart_from_children(call, calls, turn) for call in calls)
         response = replace(response, message=replace(response.message, tool_calls=calls))
     key = uuid.uuid4().hex if response.message.tool_calls else ""
     turn.recorder.record(ModelResponded(response=response, key=key))
@@ -47,9 +50,22 @@ def _with_fresh_ids(calls: tuple[ToolCall, ...], used: set[str]) -> tuple[ToolCa
     """Were an id used twice, a late click on an old approval would approve a new call."""
     fresh: dict[str, ToolCall] = {}
     for call in calls:
-        call_id = unused_id(call.id or f"call_{uuid.uuid4().hex[:24]}", used, fresh)
+        call_id = unused_id(call.id or _made_up_id(), used, fresh)
         fresh[call_id] = replace(call, id=call_id)
     return tuple(fresh.values())
+
+
+def _apart_from_children(call: ToolCall, siblings: tuple[ToolCall, ...], turn: Turn) -> ToolCall:
+    """A sub-agent's calls are answered as `parent/child`, which a provider's id must not spell."""
+    if isinstance(turn.agent.tools.get(call.name), SubAgent):
+        taken = chain(turn.state.call_ids, (sibling.id for sibling in siblings))
+        if any(other.startswith(f"{call.id}/") for other in taken):
+            return replace(call, id=_made_up_id())
+    return call
+
+
+def _made_up_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
 
 
 class _Attempts:

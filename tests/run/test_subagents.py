@@ -212,3 +212,16 @@ async def test_a_childs_pause_passes_through_a_wrappers_task_group():
     result = await agent.continue_run(paused, approvals=pending_ids(paused))
 
     assert (result.output, paid) == ("Done", [0])
+
+
+async def test_one_approval_never_covers_a_childs_call_and_a_parents_of_the_same_spelling():
+    pay, paid = counting("pay", require_approval=True)
+    inner = FakeGateway(Call("pay", {"n": 1}, id="x"), "Refused")
+    child = Agent("clerk", client=inner, tools=[pay])
+    calls = [Call("clerk", {"input": "Pay"}, id="k"), Call("pay", {"n": 2}, id="k/x")]
+    agent = Agent("lead", client=FakeGateway(calls, "Done"), tools=[child.as_tool(), pay])
+    paused = await agent.run("Go")
+    childs, own = pending_ids(paused)
+    await agent.continue_run(paused, approvals=[own], rejections=[childs])
+
+    assert (own, paid) == ("k/x", [2])
