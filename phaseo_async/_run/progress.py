@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 from anyio.lowlevel import checkpoint
@@ -27,7 +27,7 @@ class Progress:
         """False before and after the call: a thread may well outlive its timeout."""
 
     async def report(self, value: Any) -> None:
-        self.values.append(self._send(value))
+        self.values.append(self._send(self._as_plain(value)))
         await checkpoint()
 
     async def result_of(self, generator: AsyncGenerator[Any, Any]) -> Any:
@@ -46,9 +46,11 @@ class Progress:
                 latest.settled = True
         return latest and latest.value
 
-    def _send(self, value: Any) -> Any:
+    def _as_plain(self, value: Any) -> Any:
         valid = self._schema.from_python(value) if self._schema else value
-        plain = plain_or_invalid(valid, "tool_event")
+        return plain_or_invalid(valid, "tool_event")
+
+    def _send(self, plain: Any) -> Any:
         if self.is_open:
             call: dict[str, Any] = {"tool_call_id": self._call.id, "tool_name": self._call.name}
             fields = self._turn.event_fields() | call
@@ -61,16 +63,22 @@ class _Yielded:
 
     def __init__(self, progress: Progress, value: Any) -> None:
         self._progress = progress
-        self._plain: Any = None
         self.value = value
         self.settled = False
+        self._invalid: AgentSchemaValidationError | None = None
+        try:  # Copied now, since a generator may go on to change the object and yield it again.
+            self._plain = progress._as_plain(value)
+        except AgentSchemaValidationError as error:
+            self._invalid = error
 
     def send(self) -> Any:
+        if self._invalid is not None:
+            raise self._invalid
         if not self.settled:
-            self._plain = self._progress._send(self.value)
+            self._progress._send(self._plain)
             self.settled = True
         return self._plain
 
     def send_early(self) -> None:
-        with suppress(AgentSchemaValidationError):  # It may yet prove to be the result.
+        if self._invalid is None:  # Otherwise, it may yet prove to be the result.
             self.send()

@@ -214,3 +214,17 @@ async def test_the_context_replaces_no_default_that_is_meant_for_something_else(
     await Agent("a", client=fake, tools=[Tool("raw", "", {}, execute)]).run("Go")
 
     assert fake.requests[1].tool_results == {"call_1": result}
+
+
+async def test_a_generator_that_yields_one_object_again_reports_each_of_its_states():
+    @tool
+    async def count():
+        state = {}
+        for n in range(3):
+            state["n"] = n
+            yield state
+
+    result = await Agent("a", client=FakeGateway(Call("count"), "ok"), tools=[count]).run("Go")
+    (outcome,) = result.steps[0].tool_results
+
+    assert (*outcome.preliminary_results, outcome.result) == ({"n": 0}, {"n": 1}, {"n": 2})
