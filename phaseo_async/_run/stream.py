@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
+from .._core.errors import AgentConfigError
 from .._core.events import Event, ReasoningDelta, ResponseItem, TextDelta, ToolEvent
 from .._core.plain import clean_text
 from .._core.records import Item
@@ -78,18 +79,22 @@ class RunStream(Generic[Output_co]):
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    def _unless(
+    def defer_to(
         self, choose: "Callable[[bool], Awaitable[RunStream[Output_co] | RunResult[Any] | None]]"
     ) -> Self:
-        """For a plain method that must read something to know which call it stands for.
+        """For a plain function that must read something to know which call its stream stands for.
 
-        `choose` runs before the call begins, is told whether the stream has an iterator, and may
-        refuse. It returns `None` to go ahead, an unstarted stream of the same run and options to
-        make that call, or a result to end with.
+        Args:
+            choose: Runs before the call begins, and is told whether the stream has an iterator.
+                It returns `None` to go ahead, an unstarted stream of the same run to make that
+                call instead, or that run's result to end with. It raises to refuse. Neither
+                `cancel()` nor `timeout` interrupts it. Give both streams the same options.
         """
 
         async def chosen_host() -> Host | RunResult[Any] | None:
             chosen = await choose(self._host.control.reader is not None)
+            if chosen is not None and chosen.run_id != self.run_id:
+                raise AgentConfigError(f"A stream of run {self.run_id} cannot stand for another's")
             return chosen._host if isinstance(chosen, RunStream) else chosen
 
         self._host.defer_to(chosen_host)
