@@ -46,10 +46,15 @@ class Observed:
         if letter is not None and not letter.may_have_arrived:
             latest = await remote.latest_turn()
             letter.after = latest.id if latest else None
-        await self.read_items()
+        await self._read_items()
         self.is_current = True
 
-    async def read_items(self) -> None:
+    async def read_items_unless_last(self, kind: str) -> None:
+        """Before a step ends, unless what is known already leads up to that ending."""
+        if self.transcript is not None and not self.transcript.ends_with(kind):
+            await self._read_items()
+
+    async def _read_items(self) -> None:
         if (transcript := self.transcript) is not None:
             items = await self._remote.items_after(transcript.turn_id, transcript.floor)
             transcript.merge_saved(items, turn_ended=self.turn_status in ENDED)

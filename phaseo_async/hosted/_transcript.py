@@ -66,12 +66,15 @@ class Transcript:
         return "".join(entry.text for entry in self._entries.values() if entry.kind == "text")
 
     @property
-    def is_settled(self) -> bool:
-        return all(entry.final for entry in self._entries.values())
-
-    @property
     def is_writing(self) -> bool:
         return any(entry.kind == "text" and not entry.final for entry in self._entries.values())
+
+    def ends_with(self, kind: str) -> bool:
+        """Whether every item is final and the last is of that type, so that none seems lost."""
+        entries = list(self._entries.values())
+        return all(e.final for e in entries) and [e.item.get("type") for e in entries[-1:]] == [
+            kind
+        ]
 
     def take_deltas(self) -> list[ModelDelta]:
         deltas, self._pending = self._pending, []
@@ -91,7 +94,8 @@ class Transcript:
             if entry := self._entry(item):
                 self._entries[item_id] = self._entries.pop(item_id)  # The saved order holds.
                 entry.saved = True
-                if turn_ended or not _in_progress(item):
+                # What is saved may lag behind what was heard.
+                if not _in_progress(item) or (turn_ended and not entry.final):
                     self._finish(entry, item)
                 settled &= entry.final
                 entry.below_floor = settled

@@ -117,14 +117,16 @@ class Watch:
         if self.new_actions():
             assert seen.transcript is not None
             is_writing = seen.transcript.is_writing and seen.turn_status not in ENDED
-            return "listen" if is_writing and self._lingers("text") else "requires_action"
+            if is_writing and self._lingers("text"):
+                return "listen"
+            await seen.read_items_unless_last("function_call")
+            return "requires_action"
         return self._after_failure() if seen.turn_status == "failed" else "listen"
 
     async def _after_completion(self) -> _Next:
         if is_busy(self._remote) and self._lingers("idle"):
             return "listen"
-        if self.seen.transcript is not None and not self.seen.transcript.is_settled:
-            await self.seen.read_items()
+        await self.seen.read_items_unless_last("message")
         return "completed"
 
     def _after_failure(self) -> _Next:
