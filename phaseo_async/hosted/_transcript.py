@@ -24,11 +24,15 @@ class Bookmark(Struct, frozen=True, omit_defaults=True):
     floor: str | None = None
     """This item and all that were saved before it."""
     beyond: tuple[str, ...] = ()
+    begun: dict[str, int] = {}
+    """For each item that was unfinished, how many of its characters."""
 
 
 @dataclass(slots=True)
 class _Entry:
     item: Json
+    reported: int = 0
+    """How many of its characters belong to earlier steps."""
     shown: list[str] = field(default_factory=list)
     whole_text: str | None = None
     heard_whole: bool = False
@@ -53,6 +57,7 @@ class Transcript:
         self.floor = bookmark.floor
         self.size = 0
         self._reported = set(bookmark.beyond)
+        self._begun = bookmark.begun
         self._entries: dict[str, _Entry] = {}
         self._pending: list[ModelDelta] = []
         self._shown: dict[Kind, list[str]] = {"text": [], "reasoning": []}
@@ -111,7 +116,7 @@ class Transcript:
         came_whole = item.get("status") == "completed" and text_of(item)
         if came_whole or (entry.kind is None and not _in_progress(item)):
             self._finish(entry, item)
-        elif not entry.shown:
+        elif not (entry.shown or entry.reported):
             entry.heard_whole = True
             self._show(entry, text_of(item))
 
@@ -138,7 +143,9 @@ class Transcript:
     def bookmark(self) -> Bookmark:
         entries = self._entries.items()
         done = {name for name, entry in entries if entry.final and not entry.below_floor}
-        return Bookmark(self.turn_id, self.floor, tuple(sorted(self._reported | done)))
+        begun = {name: n for name, n in self._begun.items() if name not in self._entries}
+        begun |= {name: e.reported + len(e.text) for name, e in entries if e.kind and not e.final}
+        return Bookmark(self.turn_id, self.floor, tuple(sorted(self._reported | done)), begun)
 
     def server_items(self, is_local: Callable[[Json], bool]) -> list[Json]:
         """The finished items that the step's message and its own calls do not stand for."""
@@ -151,16 +158,16 @@ class Transcript:
             return None
         if (item.get("turn_id") or self.turn_id) != self.turn_id:
             return None
-        return self._entries.setdefault(item_id, _Entry(item))
+        return self._entries.setdefault(item_id, _Entry(item, self._begun.get(item_id, 0)))
 
     def _finish(self, entry: _Entry, item: Json) -> None:
         entry.item, entry.final = item, True
         if entry.kind is not None and (text := text_of(item)):
-            entry.whole_text = text
+            entry.whole_text = text[entry.reported :]
             self._catch_up(entry, text)
 
     def _catch_up(self, entry: _Entry, text: str) -> bool:
-        shown = "".join(entry.shown)
+        shown, text = "".join(entry.shown), text[entry.reported :]
         if follows := text.startswith(shown):
             self._show(entry, text[len(shown) :])
         return follows

@@ -1,8 +1,11 @@
 """A service that says less than the fake does. What it has saved is the truth."""
 
+import threading
+
 import pytest
 
-from phaseo_async.testing import Call, Wait
+from phaseo_async import tool
+from phaseo_async.testing import Call, HostedEvent, Wait
 from phaseo_async.testing._hosted.streams import Broadcast
 
 from .support import collect, counting, shown
@@ -44,3 +47,20 @@ async def pay_once(fake, client):
 async def test_items_that_were_not_announced_are_read(fake, client, hush, names):
     hush(*names.split())
     await pay_once(fake, client)
+
+
+async def test_a_message_that_goes_on_across_a_call_is_not_repeated(fake, client, hush):
+    called = threading.Event()
+
+    @tool
+    async def look() -> None:
+        called.set()
+        await fake.wait_until(lambda: fake.sessions[session.id]["status"] == "idle")
+
+    action = {"type": "function_call", "turn_id": "turn_1", "call_id": "c", "name": "look"}
+    state = {"id": "session_1", "status": "requires_action", "required_actions": [action]}
+    asks = HostedEvent({"type": "agent.session.requires_action", "session": state})
+    fake.add(["One", asks, Wait(called), " two"])
+    session = await client.create_session(model="m", tools=[look])
+    events, result = await collect(session.stream("Hi"))
+    assert (shown(events), [step.text for step in result.steps]) == ("One two", ["One", " two"])
