@@ -2,12 +2,15 @@
 
 from msgspec.structs import replace
 
+from ._actions import ActionId, action_id
 from ._outbox import Letter
 from ._remote import Remote
 from ._transcript import Bookmark, Transcript
 from ._wire import ENDED, PREFIX, Cause, Event, HostedTurn, cause_in
 
 _DELTAS = (PREFIX + "turn.output_text.delta", PREFIX + "turn.reasoning_summary_text.delta")
+_STATUSES = ("idle", "requires_action", "failed", "budget_reached")
+_SESSION_CHANGES = tuple(PREFIX + status for status in _STATUSES)
 
 
 class Observed:
@@ -15,6 +18,7 @@ class Observed:
 
     Attributes:
         is_current: Whether the saved state has been read since the session last changed hands.
+        announced: Calls whose items were heard. They become required actions a moment later.
         last_error: The latest `error` event. It is no verdict, but it has a failed session's code.
     """
 
@@ -27,6 +31,7 @@ class Observed:
         self.last_error: Cause | None = None
         self.environment_error: Cause | None = None
         self.expired = False
+        self.announced: set[ActionId] = set()
 
     @property
     def turn_status(self) -> str | None:
@@ -69,16 +74,27 @@ class Observed:
             self.environment_error = cause_in((event.environment or {}).get("error"))
         elif event.type.startswith(PREFIX + "turn."):
             self._apply_to_turn(event.type.removeprefix(PREFIX + "turn."), event)
-        elif event.session is not None and event.session.id == self._remote.id:
-            self.expired |= event.type == PREFIX + "expired"
-            if self._remote.state.status != "failed":  # A held event may be older than that.
-                self._remote.state = event.session
-            if event.session.status == "idle":
-                self.last_error = None
-                self.is_current &= self.letter is None or self.letter.accepted
+        else:
+            self._apply_to_session(event)
+
+    def _apply_to_session(self, event: Event) -> None:
+        if event.session is not None and event.session.id != self._remote.id:
+            return
+        self.expired |= event.type == PREFIX + "expired"
+        if event.session is None:
+            self.is_current &= event.type not in _SESSION_CHANGES
+        elif self._remote.state.status != "failed":  # A held event may be older than that.
+            self._remote.state = event.session
+        if event.type == PREFIX + "idle":
+            self.last_error = None
+            self.is_current &= self.turn_status in ENDED
 
     def _apply_to_turn(self, kind: str, event: Event) -> None:
         transcript, turn, letter = self.transcript, event.turn, self.letter
+        if turn is None and kind in ("created", *ENDED):
+            self.is_current = False
+        if kind == "item.added" and event.item and (ids := action_id(event.item)):
+            self.announced.add(ids)
         if transcript is None:
             is_root = kind == "created" and turn is not None and turn.subagent_id is None
             if turn and is_root and letter and letter.may_have_arrived and turn.id != letter.after:

@@ -28,6 +28,7 @@ _Next = Outcome | Literal["listen", "decide"]
 
 # How long an event that normally follows at once is waited for.
 _GRACE_SECONDS = 2.0
+_REGISTRATION_SECONDS = 0.5
 
 
 class Watch:
@@ -53,6 +54,7 @@ class Watch:
         self._feed = Feed(remote)
         self._deadlines: dict[str, float] = {}
         self._wake_at = math.inf
+        self._waiting_since: dict[str, float] = {}
         self.seen = Observed(remote, start)
         self.has_streamed_text = False
         self.outcome: Outcome | None = None
@@ -121,7 +123,11 @@ class Watch:
                 return "listen"
             await seen.read_items_unless_last("function_call")
             return "requires_action"
-        return self._after_failure() if seen.turn_status == "failed" else "listen"
+        if seen.turn_status == "failed":
+            return self._after_failure()
+        if any(ids not in self._history.results for ids in seen.announced):
+            return self._listen_briefly("registration", _REGISTRATION_SECONDS)
+        return "listen"
 
     async def _after_completion(self) -> _Next:
         if is_busy(self._remote) and self._lingers("idle"):
@@ -137,7 +143,7 @@ class Watch:
         error = verdicts.turn_error(self._remote, self.seen.turn)
         patience = self._remote.http.retry.deadline if error.retryable else _GRACE_SECONDS
         if self._waits("verdict", patience):
-            return "listen"
+            return self._listen_briefly("verdict", _GRACE_SECONDS)
         raise error
 
     def _session_is_in_trouble(self) -> bool:
@@ -219,6 +225,13 @@ class Watch:
         deadline = math.inf if seconds is None else now + seconds
         self._wake_at = self._deadlines.setdefault(reason, deadline)
         return now < self._wake_at
+
+    def _listen_briefly(self, reason: str, seconds: float) -> _Next:
+        """For a change that is due. Should no event bring it, look again, ever less often."""
+        now = anyio.current_time()
+        waited = now - self._waiting_since.setdefault(reason, now)
+        self._wake_at = min(self._wake_at, now + max(seconds, waited))
+        return "listen"
 
     def _lingers(self, reason: str) -> bool:
         """As `_waits`, for an event that is not worth a reconnection."""

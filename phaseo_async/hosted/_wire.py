@@ -1,5 +1,6 @@
 """What the service sends, read leniently: unknown fields, codes and statuses pass through."""
 
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -76,15 +77,23 @@ class Event(Struct, gc=False):
     environment: Json | None = None
 
 
+class _Label(Struct):
+    type: str
+    event_id: str | None = None
+
+
 _decode_event = msgspec.json.Decoder(Event).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def read_event(data: bytes) -> Event | None:
-    try:
+    """An event of an unexpected shape keeps its type, which still says that something changed."""
+    with suppress(*_UNREADABLE):
         return _decode_event(data)
-    except _UNREADABLE:
-        return None
+    with suppress(*_UNREADABLE):
+        label = msgspec.json.decode(data, type=_Label)
+        return Event(label.type, label.event_id)
+    return None
 
 
 def read_as(shape: type[Shape], value: bytes | Json) -> Shape:

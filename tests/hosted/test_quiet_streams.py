@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from phaseo_async import tool
-from phaseo_async.testing import Call, HostedEvent, Wait
+from phaseo_async.testing import Call, HostedEvent, HostedFailure, Wait
 from phaseo_async.testing._hosted.streams import Broadcast
 
 from .support import collect, counting, shown
@@ -64,3 +64,20 @@ async def test_a_message_that_goes_on_across_a_call_is_not_repeated(fake, client
     session = await client.create_session(model="m", tools=[look])
     events, result = await collect(session.stream("Hi"))
     assert (shown(events), [step.text for step in result.steps]) == ("One two", ["One", " two"])
+
+
+@pytest.mark.parametrize("name", ["requires_action", "turn.completed", "idle"])
+async def test_a_change_that_was_not_announced_is_looked_for(fake, client, hush, name):
+    hush(name)
+    await pay_once(fake, client)
+
+
+async def test_an_event_that_only_names_a_change_is_enough(fake, client, hush):
+    hush(fields=("session", "turn"))
+    await pay_once(fake, client)
+
+
+async def test_a_follow_up_does_not_need_to_hear_of_idle(fake, session, hush):
+    hush("idle")
+    fake.add(HostedFailure("server_error"), "Done")
+    assert (await session.run("Go", timeout=40)).output == "Done"
