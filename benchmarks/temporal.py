@@ -12,14 +12,18 @@ import statistics
 import subprocess
 import sys
 import time
+import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import anyio
+from temporalio import activity, workflow
 from temporalio.client import Client
+from temporalio.worker import Worker
 
 from phaseo_async import Agent, Message, ModelDelta, ModelRequest, ModelResponse, ToolCall, tool
 from phaseo_async.stores import PostgresStore
@@ -56,6 +60,20 @@ class Model:
 
 
 agent: Agent[None, str] = Agent("benchmark", client=Model(), tools=[look_up])
+
+
+@activity.defn
+async def nothing() -> None:
+    pass
+
+
+@workflow.defn(sandboxed=False)
+class Empty:
+    """The least that Temporal can do, to tell the server's limits from ours."""
+
+    @workflow.run
+    async def run(self) -> None:
+        await workflow.execute_activity(nothing, start_to_close_timeout=timedelta(minutes=1))
 
 
 class CountingStore(PostgresStore):
@@ -119,6 +137,9 @@ async def compare_speed(client: Client, store: PostgresStore, runs: int) -> None
     ways: dict[str, Callable[[], Awaitable[object]]] = {
         "In one process": lambda: agent.run("Go", state=store),
         "On the fleet": lambda: remote.run("Go"),
+        "An empty Temporal workflow": lambda: client.execute_workflow(
+            Empty.run, id=str(uuid.uuid4()), task_queue="empty"
+        ),
     }
     print(f"| | Turn, median (ms) | 95th percentile | Runs a second, {AT_ONCE} at once |")
     print("|---|---|---|---|")
@@ -128,7 +149,7 @@ async def compare_speed(client: Client, store: PostgresStore, runs: int) -> None
         median, tail = await latencies_ms(run)
         print(f"| {name} | {median:.1f} | {tail:.1f} | {await per_second(run, runs):.0f} |")
         medians.append(median)
-    print(f"| Added | {medians[1] - medians[0]:.1f} | | |\n")
+    print(f"| Added by the fleet | {medians[1] - medians[0]:.1f} | | |\n")
 
 
 async def count_writes(client: Client, dsn: str, model: Model, *, followed: bool) -> Counter[str]:
@@ -173,7 +194,8 @@ async def report_writes(client: Client, dsn: str) -> None:
 async def main(runs: int, workers: int) -> None:
     with Postgres() as postgres, Temporal() as temporal:
         dsn, client = postgres.new_database(), await Client.connect(temporal.address)
-        async with PostgresStore(dsn, timeout=60) as store:
+        empty = Worker(client, task_queue="empty", workflows=[Empty], activities=[nothing])
+        async with PostgresStore(dsn, timeout=60) as store, empty:
             with worker_processes(workers, temporal, dsn):
                 await compare_speed(client, store, runs)
         await report_writes(client, dsn)

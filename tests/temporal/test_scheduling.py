@@ -1,6 +1,7 @@
 """What the workflow adds: timers, hand-overs, and surviving its clients and its servers."""
 
 import json
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
@@ -175,7 +176,9 @@ async def test_a_reader_queues_a_run_again_if_its_workflow_is_gone(fleet):
         assert (await stream.result()).output == "Done"
 
 
-async def test_a_live_turn_outlasts_an_outage_of_temporal(fleet, temporal_server):
+@asynccontextmanager
+async def inside_a_tool(fleet):
+    """Gives a run's stream, its workflow and the event that lets its tool end."""
     entered, finish, entries = anyio.Event(), anyio.Event(), []
 
     @tool
@@ -185,50 +188,53 @@ async def test_a_live_turn_outlasts_an_outage_of_temporal(fleet, temporal_server
         await finish.wait()
         return "worked"
 
-    async def is_retried():
-        [activity] = (await workflow.describe()).raw_description.pending_activities
-        return activity.attempt > 1
-
     agent = Agent("a", client=FakeGateway(Call("work"), "Done"), tools=[work])
     async with fleet.serving(agent) as remote:
         stream = await remote.stream("Go", run_id="r").start()
         workflow = fleet.workflow(await fleet.store.summary("r"))
         await entered.wait()
+        try:
+            yield stream, workflow, finish
+        finally:
+            finish.set()
+        await workflow.result()
+    assert entries == [1]
+
+
+async def test_a_live_turn_ends_while_temporal_is_down(fleet, temporal_server):
+    async with inside_a_tool(fleet) as (stream, _, finish):
         temporal_server.stop()
-        await anyio.sleep(LEASE + 1)
-        await anyio.to_thread.run_sync(temporal_server.start)
-        await eventually(is_retried)
+        await anyio.sleep(LEASE)
         finish.set()
         run = await stream.result()
-        await workflow.result()
-    assert (run.output, run.steps[0].tool_results[0].result, entries) == ("Done", "worked", [1])
+        await anyio.to_thread.run_sync(temporal_server.start)
+    assert (run.output, run.steps[0].tool_results[0].result) == ("Done", "worked")
+
+
+async def test_a_live_turn_goes_on_when_temporal_takes_its_worker_for_dead(fleet):
+    async with inside_a_tool(fleet) as (stream, workflow, finish):
+        described = await workflow.describe()
+        await fleet.client.get_async_activity_handle(
+            workflow_id=workflow.id, run_id=described.run_id, activity_id="1"
+        ).fail(TimeoutError())
+        await anyio.sleep(LEASE + 1)  # The next heartbeat brings the activity's cancellation.
+        finish.set()
+        run = await stream.result()
+    assert (run.output, run.steps[0].tool_results[0].result) == ("Done", "worked")
 
 
 async def test_a_turn_outlasts_an_outage_of_postgres(fleet, postgres):
-    entered, finish, entries = anyio.Event(), anyio.Event(), []
-
-    @tool
-    async def work() -> None:
-        entries.append(1)
-        entered.set()
-        await finish.wait()
-
-    async def last_failure():
+    async def store_failed():
         [activity] = (await workflow.describe()).raw_description.pending_activities
-        return activity.last_failure.application_failure_info.type
+        return activity.last_failure.application_failure_info.type == "store_failed"
 
-    agent = Agent("a", client=FakeGateway(Call("work"), "Done"), tools=[work])
-    async with fleet.serving(agent) as remote:
-        await remote.stream("Go", run_id="r").start()
-        workflow = fleet.workflow(await fleet.store.summary("r"))
-        await entered.wait()
+    async with inside_a_tool(fleet) as (_, workflow, finish):
         await anyio.to_thread.run_sync(postgres.stop, "immediate")
         finish.set()
-        assert await eventually(last_failure) == "store_failed"
+        await eventually(store_failed)
         await anyio.to_thread.run_sync(postgres.start)
-        await workflow.result()
     run = await fleet.store.load("r")
-    assert (run.output, run.steps[0].tool_results[0].outcome, entries) == ("Done", "unknown", [1])
+    assert (run.output, run.steps[0].tool_results[0].outcome) == ("Done", "unknown")
 
 
 async def test_a_damaged_journal_is_not_retried_or_quoted(fleet):
