@@ -60,8 +60,14 @@ def checked_metadata(given: Mapping[str, str] | None) -> dict[str, str]:
     return metadata
 
 
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, list) and not value)
+
+
 def checked_message(value: Any) -> Message:
-    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+    if is_blank(value):
         raise AgentConfigError("A message cannot be empty. To go on without one, use attach().")
     return user_message(value)
 

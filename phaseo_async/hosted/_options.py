@@ -45,6 +45,7 @@ class SessionOptions(CallOptions, total=False):
 class Local:
     agent: Agent[Any, str]
     store: Store
+    timeout: float | None
     on_follow_up: FollowUpHook | None
     fallback_models: tuple[str, ...]
     fallback_tier: str | None
@@ -68,6 +69,7 @@ def local_side(tools: Sequence[ToolLike], options: SessionOptions) -> Local:
     return Local(
         agent=Agent("hosted", tools=[*functions, *APPROVAL_TOOLS], state=store, **rest),
         store=store,
+        timeout=options.get("timeout"),
         fallback_models=tuple(
             checked_name("A model", m) for m in listed("fallback_models", models)
         ),

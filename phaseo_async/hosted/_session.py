@@ -7,7 +7,6 @@ from typing import Any, Protocol, Unpack
 
 from .. import (
     AgentConfigError,
-    AgentConflictError,
     AgentRunNotFoundError,
     AgentStateError,
     Approval,
@@ -17,25 +16,18 @@ from .. import (
     RunStream,
 )
 from ..stores import cancel_run
-from ._actions import action_id, cancel_event, id_of, is_approval, is_sign_in
+from ._actions import cancel_event
 from ._bodies import checked_message, settings
+from ._call import Call
 from ._errors import AgentHostedError
 from ._feed import is_busy, wait_until_idle
 from ._files import FileGate, FileLike, attach_all, checked_files
-from ._follow_up import FollowUps
-from ._history import UNREAD_MESSAGE
-from ._model import SessionModel
 from ._options import CallOptions, Local, check_names, checked_name, listed
-from ._outbox import Letter
 from ._remote import Remote, naming
 from ._retries import Retries
-from ._transcript import Bookmark
-from ._verdicts import session_error
 from ._wire import HostedTurn
 
 CREATION_TAG = "phaseo_async_creation"
-
-_Choice = RunStream[str] | RunResult[Any] | None
 
 
 class _CancelEvent(Protocol):
@@ -95,7 +87,7 @@ class HostedSession:
         **options: Unpack[CallOptions],
     ) -> RunResult[str]:
         """Send a message, and return once its turn completes, pauses or is cancelled."""
-        return await self._send(input, self._call(context, cancel_on, options)).result()
+        return await self.stream(input, context=context, cancel_on=cancel_on, **options).result()
 
     def stream(
         self,
@@ -110,7 +102,8 @@ class HostedSession:
         An earlier turn that this run left unfinished is cancelled first. Any other running turn
         is waited for.
         """
-        return self._send(input, self._call(context, cancel_on, options))
+        checked_message(input)
+        return self._call(context, cancel_on, options).go_on(None, {}, input)
 
     def attach(
         self,
@@ -123,42 +116,69 @@ class HostedSession:
 
         This is how to go on after `create_session(input=...)`, a `break`, an error or a restart.
         """
-        call = self._call(context, cancel_on, options)
-        stream = self._local.agent.continue_stream(run_id=self.id, **call)
-        return _bound(stream, call, lambda: self._turn_to_attach(call))
+        return self._call(context, cancel_on, options).attach()
 
     async def continue_run(
         self,
+        run: RunResult[Any] | None = None,
         *,
+        run_id: str | None = None,
         approvals: Iterable[str | Approval] | None = None,
         rejections: Iterable[str | Rejection] | None = None,
         tool_outputs: Mapping[str, Any] | None = None,
+        human_input: Any = None,
         decided_by: str | None = None,
         context: Any = None,
         cancel_on: _CancelEvent | None = None,
         **options: Unpack[CallOptions],
     ) -> RunResult[str]:
-        """Answer a pause, and return once the turn completes, pauses again or is cancelled."""
-        call = self._call(context, cancel_on, options)
-        return await self._answer(approvals, rejections, tool_outputs, decided_by, call).result()
+        """Go on, and return once the turn ends or pauses. See `continue_stream`."""
+        return await self.continue_stream(
+            run,
+            run_id=run_id,
+            approvals=approvals,
+            rejections=rejections,
+            tool_outputs=tool_outputs,
+            human_input=human_input,
+            decided_by=decided_by,
+            context=context,
+            cancel_on=cancel_on,
+            **options,
+        ).result()
 
     def continue_stream(
         self,
+        run: RunResult[Any] | None = None,
         *,
+        run_id: str | None = None,
         approvals: Iterable[str | Approval] | None = None,
         rejections: Iterable[str | Rejection] | None = None,
         tool_outputs: Mapping[str, Any] | None = None,
+        human_input: Any = None,
         decided_by: str | None = None,
         context: Any = None,
         cancel_on: _CancelEvent | None = None,
         **options: Unpack[CallOptions],
     ) -> RunStream[str]:
-        """Answer a pause, and stream the rest of the turn.
+        """As an `Agent`'s: an answer to a pause, the next message, or a recovery.
 
         A call that the service no longer waits for cannot be approved.
+
+        Args:
+            run: The latest result. It is needed only where the session's `state` lacks the run.
+            run_id: The session's own id, if it is given.
+            human_input: The next message. A paused turn gets its results and is cancelled first.
         """
-        call = self._call(context, cancel_on, options)
-        return self._answer(approvals, rejections, tool_outputs, decided_by, call)
+        for given in (run_id, getattr(run, "run_id", None)):
+            if given not in (None, self.id):
+                raise AgentConfigError(f"Run {given} is not that of session {self.id}")
+        answers = {
+            "approvals": None if approvals is None else listed("approvals", approvals),
+            "rejections": rejections,
+            "tool_outputs": tool_outputs,
+            "decided_by": decided_by,
+        }
+        return self._call(context, cancel_on, options).go_on(run, answers, human_input)
 
     async def cancel(self) -> None:
         """Cancel the remote turn, and with it the local call or pause, if there is one."""
@@ -227,116 +247,7 @@ class HostedSession:
                     if error.code == "conflict_error" and not await wait_until_idle(remote):
                         raise
 
-    def _call(
-        self, context: Any, cancel_on: _CancelEvent | None, options: CallOptions
-    ) -> dict[str, Any]:
-        """The keywords for one call of the local agent."""
+    def _call(self, context: Any, cancel_on: _CancelEvent | None, options: CallOptions) -> Call:
         check_names(options, CallOptions)
-        local, retry = self._local, self._remote.http.retry
-        follow_ups = FollowUps(
-            retry, local.on_follow_up, local.fallback_models, local.fallback_tier
-        )
-        model = SessionModel(self._remote, follow_ups, local.sign_in)
-        own = {"client": model, "model_retry": model.loop_policy}
-        return {"context": context, "cancel_on": cancel_on, **options, **own}
-
-    def _send(self, input: Any, call: dict[str, Any]) -> RunStream[str]:
-        checked_message(input)
-        call["client"].has_new_message = True
-        agent = self._local.agent
-
-        async def next_message() -> _Choice:
-            if await self._local.store.summary(self.id) is None:
-                return None
-            return agent.continue_stream(run_id=self.id, human_input=input, **call)
-
-        return _bound(agent.stream(input, run_id=self.id, **call), call, next_message)
-
-    async def _turn_to_attach(self, call: dict[str, Any]) -> _Choice:
-        agent, model = self._local.agent, call["client"]
-        saved = await self._local.store.load(self.id)
-        details = (saved and saved.error_details) or {}
-        # A message that met someone else's waiting turn stays unsent: that turn comes first.
-        if saved and saved.status != "completed" and details.get("code") != "session_busy":
-            if details.get("layer") == "turn":
-                model.charged_turn_id = details.get("turn_id")
-            return saved if saved.pause else None
-        with naming(self.id):
-            turn = await self._remote.latest_turn()
-            if saved is not None and (not turn or turn.id == saved.steps[-1].native_response_id):
-                return saved
-            if turn is not None:
-                model.start = Bookmark(turn.id)
-                text = (await self._remote.opening_text(turn.id) or "").strip() or UNREAD_MESSAGE
-            elif self._first_message is not None:
-                model.start = Letter(self._first_message, accepted=True, may_have_arrived=True)
-                text = self._first_message.text or UNREAD_MESSAGE
-            else:
-                raise AgentStateError(f"Session {self.id} has no turn to attach to")
-        if saved is None:
-            return agent.stream(text, run_id=self.id, **call)
-        return agent.continue_stream(run_id=self.id, human_input=text, **call)
-
-    def _answer(
-        self,
-        approvals: Iterable[str | Approval] | None,
-        rejections: Iterable[str | Rejection] | None,
-        tool_outputs: Mapping[str, Any] | None,
-        decided_by: str | None,
-        call: dict[str, Any],
-    ) -> RunStream[str]:
-        given = [] if approvals is None else listed("approvals", approvals)
-        stream = self._local.agent.continue_stream(
-            run_id=self.id,
-            approvals=given,
-            rejections=rejections,
-            tool_outputs=tool_outputs,
-            decided_by=decided_by,
-            **call,
-        )
-        return _bound(stream, call, lambda: self._check_approvals(given))
-
-    async def _check_approvals(self, approvals: list[Any]) -> None:
-        """A pause may last for days, and its turn may not: no tool should run for a dead one."""
-        saved = await self._local.store.load(self.id)
-        if saved is None:
-            raise AgentRunNotFoundError(
-                f"Run {self.id} not found. Pass the session's state= store, "
-                "or call attach() first to read the pause from the service."
-            )
-        given = [Approval(a) if isinstance(a, str) else a for a in approvals]
-        inputs = {a.id: a.input for a in given if isinstance(a, Approval) and isinstance(a.id, str)}
-        pending = saved.pause.pending_tool_calls if saved.pause else ()
-        # A sub-agent's calls are unknown to the service, and have no ids of its.
-        calls = [p.call for p in pending if p.call.id in inputs and any(id_of(p.call))]
-        if not calls:
-            return
-        with naming(self.id, id_of(calls[0])[0]):
-            await self._remote.refresh()
-            if self.status == "failed":
-                raise session_error(self._remote, "session", self._remote.cause)
-        awaited = set(map(action_id, self._remote.state.required_actions or ()))
-        for call in calls:
-            if is_approval(call) and inputs[call.id] is not None:
-                message = f"The service's request {call.id} can be approved only as it stands"
-                raise AgentStateError(message, code="invalid_answer")
-            if is_approval(call) and is_sign_in(call.input) and self._local.sign_in is None:
-                raise AgentConfigError(f"Approving {call.id} needs the session's sign_in= function")
-            if id_of(call) not in awaited:
-                raise AgentConflictError(
-                    f"The service no longer waits for call {call.id}, so it can only be rejected",
-                    code="already_answered",
-                )
-
-
-def _bound(
-    stream: RunStream[str], call: dict[str, Any], choose: Callable[[], Awaitable[_Choice]]
-) -> RunStream[str]:
-    model: SessionModel = call["client"]
-    model.cancel = stream.cancel
-
-    def begin(is_iterated: bool) -> Awaitable[_Choice]:
-        model.is_iterated = is_iterated
-        return choose()
-
-    return stream.defer_to(begin)
+        keywords = {"context": context, "cancel_on": cancel_on, **options}
+        return Call(self._remote, self._local, self._first_message, keywords)

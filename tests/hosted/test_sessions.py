@@ -10,6 +10,7 @@ from phaseo_async import (
     AgentConfigError,
     AgentConflictError,
     AgentStateError,
+    AgentTimeoutError,
     ReasoningDelta,
     TextDelta,
     Usage,
@@ -130,6 +131,18 @@ async def test_attach_follows_a_turn_that_someone_else_began(fake, client, sessi
     await (await client.get_session(session.id)).run("From elsewhere")
     result = await session.attach().result()
     assert [m.text for m in result.messages] == ["Hi", "Mine", "From elsewhere", "Theirs"]
+
+
+async def test_a_bare_continue_takes_up_the_first_turn(fake, client):
+    fake.add("Hello")
+    session = await client.create_session(model="m", input="Hi")
+    assert [(await session.continue_run()).output for _ in range(2)] == ["Hello", "Hello"]
+
+
+async def test_timeout_bounds_the_search_for_a_turn(fake, client):
+    fake.fail("list_turns", Stall())
+    with pytest.raises(AgentTimeoutError):
+        await (await client.create_session(model="m", timeout=0.05)).attach().result()
 
 
 async def test_there_is_nothing_to_attach_to_before_the_first_turn(session):

@@ -15,13 +15,14 @@ from phaseo_async import (
     AgentToolError,
     Approval,
     Rejection,
+    RunResult,
     Tool,
     ToolContext,
     tool,
 )
 from phaseo_async.hosted import failed_tools
 from phaseo_async.stores import MemoryStore, SQLiteStore
-from phaseo_async.testing import Call, Drop, HostedAction, HostedItem, HttpError, Wait
+from phaseo_async.testing import Call, Drop, HostedAction, HostedItem, HttpError, Stall, Wait
 
 from .support import command, counting, results, sent
 
@@ -176,6 +177,35 @@ async def test_an_approval_is_a_pause_that_another_process_can_answer_once(fake,
     assert (result.output, paid) == ("Paid", [5])
     with pytest.raises(AgentConflictError):
         await session.continue_run(approvals=["c"])
+
+
+async def test_a_result_is_enough_to_answer_its_pause_as_with_an_agent(fake, client, session):
+    pay, paid = counting("pay", require_approval=True)
+    fake.add([Call("pay", id="c"), "Paid"], "Welcome")
+    first = await client.create_session(model="m", tools=[pay])
+    paused = RunResult.from_json((await first.run("Go")).to_json())
+    with pytest.raises(AgentConfigError, match="not that of session"):
+        await session.continue_run(run=paused, approvals=["c"])
+    other = await client.get_session(first.id, tools=[pay])
+    assert (await other.continue_run(paused, approvals=["c"])).output == "Paid"
+    with pytest.raises(AgentConflictError):
+        await other.continue_run(run=paused, approvals=["c"])
+    result = await other.continue_run(run_id=first.id, human_input="Thanks")
+    assert (result.output, paid, fake.messages) == ("Welcome", [0], ["Go", "Thanks"])
+
+
+async def test_human_input_follows_the_results_of_a_pause(fake, client):
+    pay, paid = counting("pay", require_approval=True)
+    asks = HostedAction({"type": "mcp_approval_request", "request_id": "r", "request": MCP})
+    fake.add([Call("pay", id="c"), Stall()], asks, "Left alone")
+    session = await client.create_session(model="m", tools=[pay])
+    await session.run("Go")
+    await session.continue_run(approvals=["c"], human_input="Now delete")
+    kinds = [event["type"].rpartition(".")[2] for event in fake.inputs]
+    assert (kinds, paid) == (["message", "tool_result", "cancel", "message"], [0])
+    with pytest.raises(AgentStateError, match="cancels its turn"):
+        await session.continue_run(approvals=["r"], human_input="Yes")
+    assert (await session.continue_run(rejections=["r"], human_input="No")).output == "Left alone"
 
 
 async def test_without_a_store_attach_reads_the_pause_from_the_service(fake, client):

@@ -1,0 +1,158 @@
+"""One call of a session, as a call of the local agent. Which one depends on what is saved."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import anyio
+
+from .. import (
+    AgentConfigError,
+    AgentConflictError,
+    AgentRunNotFoundError,
+    AgentStateError,
+    AgentTimeoutError,
+    Approval,
+    Message,
+    RunResult,
+    RunStream,
+    ToolCall,
+)
+from ._actions import ActionId, action_id, id_of, is_approval, is_sign_in
+from ._bodies import is_blank
+from ._follow_up import FollowUps
+from ._history import UNREAD_MESSAGE
+from ._model import SessionModel
+from ._options import Local
+from ._outbox import Letter
+from ._remote import Remote, naming
+from ._transcript import Bookmark
+from ._verdicts import session_error
+
+_Choice = RunStream[str] | RunResult[Any] | None
+
+
+class Call:
+    def __init__(
+        self, remote: Remote, local: Local, first_message: Message | None, keywords: dict[str, Any]
+    ) -> None:
+        """`keywords` are those that the agent takes on any call."""
+        follow_ups = FollowUps(
+            remote.http.retry, local.on_follow_up, local.fallback_models, local.fallback_tier
+        )
+        self._remote = remote
+        self._local = local
+        self._first_message = first_message
+        self._model = SessionModel(remote, follow_ups, local.sign_in)
+        self._keywords = keywords | {"client": self._model, "model_retry": self._model.loop_policy}
+
+    def attach(self) -> RunStream[str]:
+        return self._choosing(self._continue(), self._latest_turn)
+
+    def go_on(
+        self, run: RunResult[Any] | None, answers: dict[str, Any], input: Any
+    ) -> RunStream[str]:
+        """`answers` are the keywords that answer a pause. `input` is the next message, if any."""
+        self._model.has_new_message = not is_blank(input)
+        choose = partial(self._next_turn, run, answers, input)
+        return self._choosing(self._continue(run, **answers), choose)
+
+    def _choosing(
+        self, stream: RunStream[str], choose: Callable[[], Awaitable[_Choice]]
+    ) -> RunStream[str]:
+        self._model.cancel = stream.cancel
+        timeout = self._keywords.get("timeout", self._local.timeout)
+
+        async def begin(is_iterated: bool) -> _Choice:
+            self._model.is_iterated = is_iterated
+            with anyio.move_on_after(timeout), naming(self._remote.id):
+                return await choose()
+            raise AgentTimeoutError(f"Run timed out after {timeout * 1000:g}ms, before it began")
+
+        return stream.defer_to(begin)
+
+    def _continue(self, run: RunResult[Any] | None = None, **given: Any) -> RunStream[str]:
+        keywords = self._keywords | given
+        return self._local.agent.continue_stream(run, run_id=self._remote.id, **keywords)
+
+    def _start(self, input: Any) -> RunStream[str]:
+        return self._local.agent.stream(input, run_id=self._remote.id, **self._keywords)
+
+    async def _saved(self, run: RunResult[Any] | None = None) -> RunResult[Any] | None:
+        saved = run if isinstance(run, RunResult) else await self._local.store.load(self._remote.id)
+        details = (saved and saved.error_details) or {}
+        if details.get("layer") == "turn":
+            self._model.charged_turn_id = details.get("turn_id")
+        return saved
+
+    async def _next_turn(
+        self, run: RunResult[Any] | None, answers: dict[str, Any], input: Any
+    ) -> _Choice:
+        saved = await self._saved(run)
+        has_answers = any(answers.get(name) for name in ("approvals", "rejections", "tool_outputs"))
+        if saved is None and has_answers:
+            raise AgentRunNotFoundError(
+                f"Run {self._remote.id} not found. Pass run=, or the session's state= store, "
+                "or call attach() first to read the pause from the service."
+            )
+        if saved is None:
+            return await self._latest_turn() if is_blank(input) else self._start(input)
+        await self._check_approvals(saved, answers.get("approvals") or ())
+        return self._continue(run, human_input=input, **answers)
+
+    async def _latest_turn(self) -> _Choice:
+        remote, saved = self._remote, await self._saved()
+        code = ((saved and saved.error_details) or {}).get("code")
+        # A message that met someone else's waiting turn stays unsent: that turn comes first.
+        if saved and saved.status != "completed" and code != "session_busy":
+            return saved if saved.pause else None
+        turn = await remote.latest_turn()
+        if saved is not None and (not turn or turn.id == saved.steps[-1].native_response_id):
+            return saved
+        if turn is not None:
+            self._model.start = Bookmark(turn.id)
+            text = (await remote.opening_text(turn.id) or "").strip() or UNREAD_MESSAGE
+        elif self._first_message is not None:
+            self._model.start = Letter(self._first_message, accepted=True, may_have_arrived=True)
+            text = self._first_message.text or UNREAD_MESSAGE
+        else:
+            raise AgentStateError(f"Session {remote.id} has no turn to attach to")
+        return self._start(text) if saved is None else self._continue(human_input=text)
+
+    async def _check_approvals(self, saved: RunResult[Any], approvals: Any) -> None:
+        """A pause may last for days, and its turn may not: no tool should run for a dead one."""
+        given = [Approval(a) if isinstance(a, str) else a for a in approvals]
+        inputs = {a.id: a.input for a in given if isinstance(a, Approval) and isinstance(a.id, str)}
+        pending = saved.pause.pending_tool_calls if saved.pause else ()
+        # A sub-agent's calls are unknown to the service, and have no ids of its.
+        calls = [p.call for p in pending if p.call.id in inputs and any(id_of(p.call))]
+        if not calls:
+            return
+        with naming(self._remote.id, id_of(calls[0])[0]):
+            awaited = await self._awaited()
+            if self._remote.state.status == "failed":
+                raise session_error(self._remote, "session", self._remote.cause)
+        for call in calls:
+            if is_approval(call):
+                self._check_request(call, inputs[call.id])
+            if id_of(call) not in awaited:
+                raise AgentConflictError(
+                    f"The service no longer waits for call {call.id}, so it can only be rejected",
+                    code="already_answered",
+                )
+
+    def _check_request(self, call: ToolCall, edited: Any) -> None:
+        request = f"The service's request {call.id}"
+        if edited is not None:
+            message = f"{request} can be approved only as it stands"
+            raise AgentStateError(message, code="invalid_answer")
+        if self._model.has_new_message:
+            message = f"{request} cannot be approved with human_input, which cancels its turn"
+            raise AgentStateError(message, code="invalid_answer")
+        if is_sign_in(call.input) and self._local.sign_in is None:
+            raise AgentConfigError(f"Approving {call.id} needs the session's sign_in= function")
+
+    async def _awaited(self) -> set[ActionId | None]:
+        await self._remote.refresh()
+        state = self._remote.state
+        return set(map(action_id, (state.status != "failed" and state.required_actions) or ()))
