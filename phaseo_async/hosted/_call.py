@@ -30,6 +30,7 @@ from ._transcript import Bookmark
 from ._verdicts import session_error
 
 _Choice = RunStream[str] | RunResult[Any] | None
+_INTERRUPTED = ("running", "waiting_for_tools", "suspended")
 
 
 class Call:
@@ -97,6 +98,8 @@ class Call:
             )
         if saved is None:
             return await self._latest_turn() if is_blank(input) else self._start(input)
+        if not has_answers and (dropped := await self._drop_stale_calls(saved)):
+            run = dropped
         await self._check_approvals(saved, answers.get("approvals") or ())
         return self._continue(run, human_input=input, **answers)
 
@@ -105,6 +108,7 @@ class Call:
         code = ((saved and saved.error_details) or {}).get("code")
         # A message that met someone else's waiting turn stays unsent: that turn comes first.
         if saved and saved.status != "completed" and code != "session_busy":
+            await self._drop_stale_calls(saved)
             return saved if saved.pause else None
         turn = await remote.latest_turn()
         if saved is not None and (not turn or turn.id == saved.steps[-1].native_response_id):
@@ -118,6 +122,19 @@ class Call:
         else:
             raise AgentStateError(f"Session {remote.id} has no turn to attach to")
         return self._start(text) if saved is None else self._continue(human_input=text)
+
+    async def _drop_stale_calls(self, saved: RunResult[Any]) -> RunResult[Any] | None:
+        """Calls that a crash left would run now. If their turn is over, cancel the run instead."""
+        if saved.status not in _INTERRUPTED or not saved.steps:
+            return None
+        step = saved.steps[-1]
+        finished = {result.tool_call_id for result in step.tool_results}
+        left = {id_of(call) for call in step.tool_calls if call.id not in finished}
+        if not left or left <= await self._awaited():
+            return None
+        stream = self._continue(saved, on_event=None)
+        stream.cancel("The service no longer waits for the calls that were left")
+        return await stream.result()
 
     async def _check_approvals(self, saved: RunResult[Any], approvals: Any) -> None:
         """A pause may last for days, and its turn may not: no tool should run for a dead one."""

@@ -276,6 +276,27 @@ async def test_a_sign_in_is_sent_and_never_journalled(fake, client):
     assert "hunter2" not in result.to_json()
 
 
+@pytest.mark.parametrize("ended", [False, True])
+@pytest.mark.parametrize("how", ["attach", "continue_run", "run"])
+async def test_a_call_that_was_left_runs_only_while_its_turn_waits(fake, client, how, ended):
+    pay, paid = counting("pay")
+    fake.add([Call("pay"), "Paid"], "Next")
+    session = await client.create_session(model="m", tools=[pay])
+    stream = session.stream("Pay")
+    async for event in stream:
+        if event.type == "model.completed":
+            stream.suspend()
+    suspended, elsewhere = await stream.result(), await client.get_session(session.id, tools=[pay])
+    if ended:
+        await elsewhere.cancel()
+    if how == "attach":
+        result = await session.attach().result()
+    else:
+        result = await (session.run("More") if how == "run" else elsewhere.continue_run(suspended))
+    assert paid == ([] if ended else [0])
+    assert result.output == ("Next" if how == "run" else None if ended else "Paid")
+
+
 CRASH = """
 import os, sys, anyio
 from phaseo_async import tool
