@@ -51,11 +51,12 @@ class Activities:
         """Bring the run to its next pause or end."""
         advancing = asyncio.create_task(self._advance(work))
         while not advancing.done():
-            activity.heartbeat()
             # Temporal cancels an activity whose heartbeats were lost, as in its own outage.
             # That must not cancel the user's run, which goes on for as long as it has the lease.
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([advancing], timeout=work.lease / 4)
+            if not advancing.done():  # A heartbeat is a write, which a short turn is spared.
+                activity.heartbeat()
         with _reported_by_code():
             return advancing.result()
 

@@ -11,7 +11,6 @@ from typing_extensions import TypeVar
 from .. import AgentError, Event, RunFailed, RunResult, RunSuspended, TerminalEvent, TextDelta
 from ..stores import Replay, follow
 from ._dispatch import Dispatcher
-from ._turn import is_handover
 
 Output_co = TypeVar("Output_co", covariant=True, default=str)
 
@@ -103,8 +102,7 @@ class RemoteStream(Generic[Output_co]):
                 if isinstance(event, TerminalEvent):
                     self._ending = event, int(event_id) if event_id else None
                     break
-                if event == first or not is_handover(event):
-                    yield event
+                yield event
         yield event
         if isinstance(event, RunFailed):
             await self.result()

@@ -20,17 +20,12 @@ class LatestTurn:
     attempts: int
 
 
-def is_handover(event: Event) -> bool:
-    """Whether it marks a worker taking a turn up, which a local call has no event for."""
-    return isinstance(event, RunResumed) and event.previous_status in UNFINISHED
-
-
 async def read_latest_turn(store: Store, run_id: str) -> LatestTurn:
     replay, opening, attempts = Replay(), None, 0
     for event in openings(replay, await store.read(run_id)):
-        if not is_handover(event):
+        if not (isinstance(event, RunResumed) and event.previous_status in UNFINISHED):
             opening, attempts = event, 0
-        elif isinstance(event, RunResumed) and event.previous_status != "suspended":
+        elif event.previous_status != "suspended":
             attempts += 1
     if opening is None:
         raise not_found(run_id)

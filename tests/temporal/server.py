@@ -66,7 +66,6 @@ class Temporal:
             env=self.environment() | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"},
             stdout=output,
             stderr=output,
-            start_new_session=True,
         )
 
     def environment(self):
