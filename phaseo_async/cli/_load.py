@@ -20,7 +20,7 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-from .. import Agent, AgentConfigError, AgentError
+from .. import Agent, AgentConfigError, AgentError, RunResult
 from ..stores import PostgresStore, SQLiteStore, Store
 
 AGENT_HELP = "module:attribute, such as shop.agents:support; or demo"
@@ -58,6 +58,11 @@ def open_context(spec: str | None) -> AbstractAsyncContextManager[Any]:
     return nullcontext() if spec is None else _made(spec)
 
 
+def open_run_context(spec: str, run: RunResult[Any]) -> AbstractAsyncContextManager[Any]:
+    """What the function at `module:attribute` makes of a saved run."""
+    return _made(spec, run)
+
+
 def open_store(location: str, *, create: bool) -> Store:
     """A SQLite path or a Postgres URL. Without `create`, a mistyped one leaves nothing behind."""
     location = location.strip()
@@ -69,12 +74,13 @@ def open_store(location: str, *, create: bool) -> Store:
 
 
 @asynccontextmanager
-async def _made(spec: str) -> AsyncIterator[Any]:
+async def _made(spec: str, *arguments: Any) -> AsyncIterator[Any]:
     value = load_object(spec)
     stack = AsyncExitStack()
-    if inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, partial):
+    is_function = inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, partial)
+    if is_function or arguments:
         try:
-            value = await _entered(value, stack)
+            value = await _entered(value, arguments, stack)
         except AgentError:
             raise
         except Exception as error:
@@ -87,12 +93,12 @@ async def _made(spec: str) -> AsyncIterator[Any]:
         await stack.aclose()
 
 
-async def _entered(factory: Any, stack: AsyncExitStack) -> Any:
+async def _entered(factory: Any, arguments: tuple[Any, ...], stack: AsyncExitStack) -> Any:
     if inspect.isasyncgenfunction(factory):
         factory = asynccontextmanager(factory)
     elif inspect.isgeneratorfunction(factory):
         factory = contextmanager(factory)
-    made = factory()
+    made = factory(*arguments)
     if isinstance(made, AbstractAsyncContextManager):
         return await stack.enter_async_context(made)
     if isinstance(made, AbstractContextManager):

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 import anyio
 
@@ -47,8 +48,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return Exit.BROKEN_PIPE
 
 
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviations: `--agent` would pass for `--agent-id`, and a new flag break one."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+
 def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser: argparse.ArgumentParser = _Parser(
         prog="phaseo-async", description="Try agents, and look after their saved runs."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")

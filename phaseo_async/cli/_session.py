@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import Agent, AgentConfigError, AgentRunNotFoundError, RunResult, RunStream
 from ..stores import StateAccessor, Store
-from ._load import open_agent, open_context, open_store
+from ._load import open_agent, open_context, open_run_context, open_store
 
 DB_VARIABLE = "PHASEO_ASYNC_DB"
 
@@ -31,21 +31,27 @@ class Session:
         )
 
     async def load(self, run_id: str) -> RunResult[Any]:
-        if (result := await self.state.load(run_id)) is None:
-            raise not_found(run_id)
-        return result
+        return await _load(self.state, run_id)
 
 
-def add_session_options(parser: ArgumentParser) -> None:
+def add_session_options(parser: ArgumentParser, *, for_saved_run: bool = False) -> None:
     parser.add_argument(
         "--db",
         help=f"a SQLite path or a Postgres URL (default: the agent's store, else ${DB_VARIABLE})",
     )
-    parser.add_argument(
+    context = parser.add_mutually_exclusive_group()
+    context.add_argument(
         "--context",
         metavar="MODULE:ATTRIBUTE",
         help="the agent's context, or a function that returns or yields it",
     )
+    parser.set_defaults(run_context=None)
+    if for_saved_run:
+        context.add_argument(
+            "--run-context",
+            metavar="MODULE:ATTRIBUTE",
+            help="a function from the saved run to its context",
+        )
     parser.add_argument(
         "--by", metavar="NAME", help="who decides, for the journal (default: your login name)"
     )
@@ -57,7 +63,7 @@ async def open_session(
 ) -> AsyncIterator[Session]:
     async with AsyncExitStack() as stack:
         agent = await stack.enter_async_context(open_agent(args.agent))
-        if agent.context_type is not None and args.context is None:
+        if agent.context_type is not None and args.context is None and args.run_context is None:
             raise AgentConfigError(
                 f"Agent {agent.id} needs a context: pass --context module:attribute"
             )
@@ -67,7 +73,12 @@ async def open_session(
             state = fallback if fallback and not named else named_store(args, create=create)
         if isinstance(state, Store):
             await stack.enter_async_context(aclosing(state))
-        context = await stack.enter_async_context(open_context(args.context))
+        if args.run_context is None:
+            making = open_context(args.context)
+        else:
+            making = open_run_context(args.run_context, await _load(state, args.run_id))
+        context = await stack.enter_async_context(making)
+        _check_context(agent, context)
         yield Session(agent=agent, state=state, context=context, person=args.by or _login_name())
 
 
@@ -80,6 +91,25 @@ def named_store(args: Namespace, *, create: bool = False) -> Store:
 
 def not_found(run_id: str) -> AgentRunNotFoundError:
     return AgentRunNotFoundError(f"Run {run_id} not found")
+
+
+async def _load(state: Store | StateAccessor, run_id: str) -> RunResult[Any]:
+    if (result := await state.load(run_id)) is None:
+        raise not_found(run_id)
+    return result
+
+
+def _check_context(agent: Agent[Any, Any], context: object) -> None:
+    """No type checker sees a command line, and a wrong context would use an approval up."""
+    if (wanted := agent.context_type) is None:
+        return
+    try:
+        fits = isinstance(context, wanted)
+    except TypeError:  # A protocol, a TypedDict or a generic cannot be checked.
+        return
+    if not fits:
+        name, given = getattr(wanted, "__name__", wanted), type(context).__name__
+        raise AgentConfigError(f"Agent {agent.id} needs a context of type {name}, not {given}")
 
 
 def _login_name() -> str | None:

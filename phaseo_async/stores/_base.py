@@ -109,7 +109,8 @@ def cancel_channel(run_id: str) -> str:
 def refused_append(run_id: str, expected: int) -> AgentConflictError:
     if expected == 0:
         return _conflict(run_id, "already exists", "run_exists")
-    return _conflict(run_id, "has moved on, or another turn is active", "run_conflict")
+    why = "has moved on, or another turn is active (a dead worker's is, until its lease lapses)"
+    return _conflict(run_id, why, "run_conflict")
 
 
 def lease_lost(run_id: str) -> AgentConflictError:

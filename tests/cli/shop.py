@@ -71,6 +71,10 @@ async def opened_currency():
     await anyio.Path("closed").touch()
 
 
+async def currency_of(run):
+    return f"-{run.run_id}"
+
+
 async def opened_agent():
     async with anyio.create_task_group():
         yield make()

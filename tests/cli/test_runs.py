@@ -116,6 +116,24 @@ def test_a_missing_context_is_refused_before_the_approval_is_used(cli):
     assert (cli.folder / "closed").exists()
 
 
+def test_a_context_of_the_wrong_type_is_refused_before_the_approval_is_used(cli):
+    run = cli.begin("pay 5")
+    approve = ("approve", run, "call_1", "--agent", "shop:with_context")
+    assert "type str, not Tool" in cli.runs(*approve, "--context", "shop:ask", code=2).stderr
+    assert "not callable" in cli.runs(*approve, "--run-context", "shop:currency", code=2).stderr
+    cli.runs(*approve, "--run-context", "shop:currency_of")
+    assert cli.payments == [f"5-{run}"]
+
+
+def test_a_flag_is_never_taken_for_a_longer_one(cli):
+    assert "unrecognized arguments: --agent" in cli.runs("list", *AGENT, code=2).stderr
+
+
+def test_an_empty_list_of_interrupted_runs_speaks_of_the_lease(cli):
+    cli.begin("hello", code=0)
+    assert "lease" in cli.runs("list", "--interrupted").stderr
+
+
 def test_the_agents_own_store_is_the_default(cli):
     run = cli("chat", "shop:with_store", typed="pay 5", code=3).stdout.split()[-1]
     cli("runs", "approve", run, "--all", "--agent", "shop:with_store", "--context", "shop:currency")

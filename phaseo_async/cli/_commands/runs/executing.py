@@ -66,7 +66,7 @@ def _add(actions: Commands, name: str, summary: str, answers: _Answers) -> Argum
     parser = actions.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
     parser.add_argument("run_id", metavar="RUN", type=str.strip)
     parser.add_argument("--agent", required=True, help=AGENT_HELP)
-    add_session_options(parser)
+    add_session_options(parser, for_saved_run=True)
     parser.add_argument("--json", action="store_true", help="print the run as JSON when it stops")
     parser.set_defaults(handler=partial(_execute, answers))
     return parser

@@ -73,6 +73,8 @@ async def _list(args: Namespace) -> int:
     elif runs:
         header = ("RUN", "AGENT", "OWNER", "STATUS", "STEPS", "TOKENS", "COST", "UPDATED")
         print_table(header, [_row(run) for run in runs])
+    elif args.interrupted:
+        print_note("No runs. A dead worker's runs are listed once its lease has lapsed.")
     else:
         print_note("No runs.")
     if len(runs) == args.limit:
