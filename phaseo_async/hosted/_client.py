@@ -157,7 +157,9 @@ class HostedClient:
             "spend_control": bodies.spend_control(spend_limit_cents),
         }
         state = await self._create(bodies.without_none(body) | bodies.mapping("extra", extra))
-        return HostedSession(Remote(self._http, state), local, self._gate, first)
+        remote = Remote(self._http, state)
+        remote.awaits_turn = first is not None
+        return HostedSession(remote, local, self._gate, first)
 
     async def get_session(
         self, id: str, *, tools: Iterable[ToolLike] = (), **options: Unpack[SessionOptions]

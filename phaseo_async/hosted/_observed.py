@@ -18,6 +18,7 @@ class Observed:
 
     Attributes:
         is_current: Whether the saved state has been read since the session last changed hands.
+        turn_is_due: Whether an earlier message's turn is queued, or has yet to appear.
         announced: Calls whose items were heard. They become required actions a moment later.
         last_error: The latest `error` event. It is no verdict, but it has a failed session's code.
     """
@@ -30,7 +31,7 @@ class Observed:
         self.is_current = False
         self.last_error: Cause | None = None
         self.environment_error: Cause | None = None
-        self.expired = False
+        self.expired = self.turn_is_due = False
         self.announced: set[ActionId] = set()
 
     @property
@@ -51,6 +52,7 @@ class Observed:
         if letter is not None and not letter.may_have_arrived:
             latest = await remote.latest_turn()
             letter.after = latest.id if latest else None
+            self.turn_is_due = remote.awaits_turn or bool(latest and latest.status not in ENDED)
         await self._read_items()
         self.is_current = True
 
@@ -115,4 +117,5 @@ class Observed:
             state.required_actions = [a for a in actions if a.get("turn_id") != turn.id]
 
     def _adopt(self, turn: HostedTurn) -> None:
+        self._remote.note_turn(turn.id)
         self.letter, self.turn, self.transcript = None, turn, Transcript(Bookmark(turn.id))

@@ -70,7 +70,7 @@ class Outbox:
         event = message_event(letter.message)
         letter.key = letter.key or self._key(self._history.length, letter.after, event)
         error = await self._attempt(event, letter.key)
-        letter.accepted = error is None
+        letter.accepted = self._remote.awaits_turn = error is None
         letter.may_have_arrived |= error is None or not was_refused(error)
         return error is None or await self._recover(error, letter.key)
 

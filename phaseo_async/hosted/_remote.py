@@ -41,6 +41,14 @@ class Remote:
         self.state = state
         self.cause: Cause | None = None
         """Why the session failed. Only a stream says so, and only once."""
+        self.latest_turn_id: str | None = None
+        self.awaits_turn = False
+        """Whether a message was accepted whose turn has not been seen yet."""
+
+    def note_turn(self, turn_id: str) -> None:
+        """That is the root agent's latest turn."""
+        self.awaits_turn &= turn_id == self.latest_turn_id
+        self.latest_turn_id = turn_id
 
     async def refresh(self) -> None:
         self.state = read_as(SessionState, await self._get(self.path))
@@ -54,7 +62,10 @@ class Remote:
 
     async def latest_turn(self) -> HostedTurn | None:
         turns = await self._root_turns(lambda row: row.get("subagent_id") is None)
-        return turns[0] if turns else None
+        if not turns:
+            return None
+        self.note_turn(turns[0].id)
+        return turns[0]
 
     async def turns_since(self, turn_id: str | None) -> list[HostedTurn]:
         """The root agent's turns from that one on, oldest first."""

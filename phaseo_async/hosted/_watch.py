@@ -197,7 +197,8 @@ class Watch:
             message = "The service accepted the message, but has not begun a turn for it."
             raise hosted_error("request", "turn_not_started", message)
         if not is_busy(remote):
-            if self._feed.broken is not None:
+            # A session is still idle for a moment after it has accepted a message.
+            if (self.seen.turn_is_due and self._lingers("queue")) or self._feed.broken is not None:
                 return "listen"
             return self._sent(await self._outbox.send_message(letter))
         if self._abandoned is not None and self._abandoned == letter.after:

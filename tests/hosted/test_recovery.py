@@ -88,6 +88,21 @@ async def test_a_running_turn_is_waited_for_and_not_taken_for_ours(fake, client)
     assert len(sent(fake, "submit")) == 1
 
 
+async def test_a_first_turn_that_is_slow_to_appear_is_not_taken_for_ours(fake, client):
+    go = threading.Event()
+    fake.add([Wait(go), "First"], "Second")
+    session = await client.create_session(model="m", input="One")
+    fake.fail("get_session", HttpError(200, body={"id": session.id, "status": "idle"}))
+    fake.fail("list_turns", HttpError(200, body={"data": []}))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(session.run, "Two")
+        await fake.wait_until(lambda: sent(fake, "list_turns"))
+        await anyio.sleep(0.1)
+        assert not sent(fake, "submit")
+        go.set()
+    assert (await session.attach().result()).output == "Second"
+
+
 async def test_the_wait_for_a_running_turn_has_a_deadline(fake, url):
     fake.add(Stall())
     session = await open_session(url, ModelRetry(deadline=0.05), input="First")
