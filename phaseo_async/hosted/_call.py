@@ -19,9 +19,9 @@ from .. import (
     ToolCall,
 )
 from ._actions import ActionId, action_id, id_of, is_approval, is_sign_in
-from ._bodies import is_blank
+from ._bodies import checked_message, is_blank
 from ._follow_up import FollowUps
-from ._history import UNREAD_MESSAGE
+from ._history import Origin, marked
 from ._model import SessionModel
 from ._options import Local
 from ._outbox import Letter
@@ -30,6 +30,7 @@ from ._transcript import Bookmark
 from ._verdicts import session_error
 
 _Choice = RunStream[str] | RunResult[Any] | None
+_UNREAD = "(The service has saved no text for this message.)"
 _INTERRUPTED = ("running", "waiting_for_tools", "suspended")
 
 
@@ -76,8 +77,9 @@ class Call:
         keywords = self._keywords | given
         return self._local.agent.continue_stream(run, run_id=self._remote.id, **keywords)
 
-    def _start(self, input: Any) -> RunStream[str]:
-        return self._local.agent.stream(input, run_id=self._remote.id, **self._keywords)
+    def _start(self, input: Any, message: Message) -> RunStream[str]:
+        agent, run_id = self._local.agent, self._remote.id
+        return agent.stream(input, messages=[message], run_id=run_id, **self._keywords)
 
     async def _saved(self, run: RunResult[Any] | None = None) -> RunResult[Any] | None:
         saved = run if isinstance(run, RunResult) else await self._local.store.load(self._remote.id)
@@ -96,12 +98,14 @@ class Call:
                 f"Run {self._remote.id} not found. Pass run=, or the session's state= store, "
                 "or call attach() first to read the pause from the service."
             )
+        origin = Origin(after=self._remote.latest_turn_id, is_second=self._remote.awaits_turn)
+        message = None if is_blank(input) else marked(checked_message(input), origin)
         if saved is None:
-            return await self._latest_turn() if is_blank(input) else self._start(input)
+            return await self._latest_turn() if message is None else self._start(input, message)
         if not has_answers and (dropped := await self._drop_stale_calls(saved)):
             run = dropped
         await self._check_approvals(saved, answers.get("approvals") or ())
-        return self._continue(run, human_input=input, **answers)
+        return self._continue(run, human_input=message, **answers)
 
     async def _latest_turn(self) -> _Choice:
         remote, saved = self._remote, await self._saved()
@@ -115,13 +119,16 @@ class Call:
             return saved
         if turn is not None:
             self._model.start = Bookmark(turn.id)
-            text = (await remote.opening_text(turn.id) or "").strip() or UNREAD_MESSAGE
+            text = (await remote.opening_text(turn.id) or "").strip() or _UNREAD
+            message = marked(Message("user", text), Origin(turn.id))
         elif self._first_message is not None:
-            self._model.start = Letter(self._first_message, accepted=True, may_have_arrived=True)
-            text = self._first_message.text or UNREAD_MESSAGE
+            message = marked(self._first_message, Origin())
+            self._model.start = Letter(message, accepted=True, may_have_arrived=True)
         else:
             raise AgentStateError(f"Session {remote.id} has no turn to attach to")
-        return self._start(text) if saved is None else self._continue(human_input=text)
+        if saved is None:
+            return self._start(message.content, message)
+        return self._continue(human_input=message)
 
     async def _drop_stale_calls(self, saved: RunResult[Any]) -> RunResult[Any] | None:
         """Calls that a crash left would run now. If their turn is over, cancel the run instead."""

@@ -171,8 +171,9 @@ class HostedClient:
             reply = await self._http.retrying(
                 partial(self._http.send, "GET", session_path(session_id))
             )
-            state = read_as(SessionState, reply.body)
-        return HostedSession(Remote(self._http, state), local, self._gate)
+            remote = Remote(self._http, read_as(SessionState, reply.body))
+            await remote.latest_turn()  # So that no turn from before now passes for a new one.
+        return HostedSession(remote, local, self._gate)
 
     async def find_sessions(self, metadata: Mapping[str, str]) -> list[str]:
         """The ids of the sessions with this metadata, newest first. New ones may be missing."""

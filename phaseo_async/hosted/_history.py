@@ -10,16 +10,24 @@ from ..models import Native
 from ._actions import ActionId, id_of
 from ._remote import Remote
 from ._transcript import Bookmark
-from ._wire import ENDED, HostedTurn, Json
-
-# Stands in the history for the message of an attached turn, so it is never sent.
-UNREAD_MESSAGE = "(The service has saved no text for this message.)"
+from ._wire import HostedTurn, Json
 
 _API = "hosted"
 
 
-def as_native(bookmark: Bookmark) -> Native:
-    return Native(_API, "", [msgspec.to_builtins(bookmark)])
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where a message's turn is to be looked for. It is journalled before the message is sent."""
+
+    turn_id: str | None = None
+    """Its turn, if that was attached to."""
+    after: str | None = None
+    """The latest turn that had been seen."""
+    is_second: bool = False
+    """Whether the turn after that was an earlier message's."""
+
+
+def marked(message: Message, mark: Origin | Bookmark) -> Message:
+    return msgspec.structs.replace(message, native=Native(_API, "", [msgspec.to_builtins(mark)]))
 
 
 @dataclass(slots=True)
@@ -27,6 +35,7 @@ class Request:
     """One message of the user's, and how far its work is known to have got."""
 
     message: Message
+    origin: Origin
     previous_turn_id: str | None
     bookmark: Bookmark | None = None
     answered: bool = False
@@ -44,7 +53,7 @@ class History:
         """Read what is new since the last step."""
         for message in messages[self.length :]:
             if message.role == "user":
-                self.requests.append(Request(message, self._turn_id))
+                self._add_request(message)
             elif message.role == "tool":
                 call = self._calls[message.tool_call_id]
                 self.results[id_of(call)] = call, message
@@ -55,6 +64,11 @@ class History:
                 self._turn_id = request.bookmark.turn_id
                 self._calls = {call.id: call for call in message.tool_calls}
         self.length = len(messages)
+
+    def _add_request(self, message: Message) -> None:
+        origin = msgspec.convert(message.native.parts[0], Origin) if message.native else Origin()
+        bookmark = Bookmark(origin.turn_id) if origin.turn_id else None
+        self.requests.append(Request(message, origin, self._turn_id, bookmark))
 
     def has_result_for(self, item: Json) -> bool:
         return (str(item.get("turn_id")), str(item.get("call_id"))) in self.results
@@ -76,15 +90,15 @@ async def find_turn(remote: Remote, request: Request, *, past: Sequence[str]) ->
 
 
 async def _turns_from_message(remote: Remote, request: Request) -> list[HostedTurn]:
-    """Submitting gives no turn id, so a crash leaves only the text to know the turn by."""
-    turns = await remote.turns_since(request.previous_turn_id)
-    asked = request.message.text.strip()
-    for position in reversed(range(len(turns))):
-        turn = turns[position]
-        if turn.id == request.previous_turn_id:
-            break
+    """Submitting gives no turn id, so a turn is known by its place, and then by its text."""
+    origin = request.origin
+    turns = await remote.turns_since(request.previous_turn_id, origin.after)
+    if turns and turns[0].id == origin.after:
+        turns = turns[1 + origin.is_second :]
+    elif turns and (turns[0].id == request.previous_turn_id or origin.is_second):
+        turns = turns[1:]
+    for position, turn in enumerate(turns):
         text = await remote.opening_text(turn.id)
-        is_its_own = turn.status not in ENDED if text is None else text.strip() == asked
-        if is_its_own or asked == UNREAD_MESSAGE:
+        if text is None or text.strip() == request.message.text.strip():
             return turns[position:]
     return []

@@ -17,7 +17,7 @@ from ._actions import as_call
 from ._effects import uses_in
 from ._errors import AgentHostedError
 from ._follow_up import FollowUps, Plan
-from ._history import History, Request, as_native, find_turn
+from ._history import History, Request, find_turn, marked
 from ._outbox import Letter, Outbox
 from ._remote import Remote, naming
 from ._transcript import Bookmark
@@ -173,8 +173,8 @@ class SessionModel:
         items = self._earlier_items + transcript.server_items(self._history.has_result_for)
         self._earlier_items, self._outbox.handed_out = [], list(actions)
         self.start = bookmark = transcript.bookmark()
-        message = Message(
-            "assistant", transcript.text, calls, transcript.reasoning, native=as_native(bookmark)
+        message = marked(
+            Message("assistant", transcript.text, calls, transcript.reasoning), bookmark
         )
         troubled = (use for use in uses_in(items) if use.status != "completed")
         quote = self._remote.http.quote

@@ -67,9 +67,9 @@ class Remote:
         self.note_turn(turns[0].id)
         return turns[0]
 
-    async def turns_since(self, turn_id: str | None) -> list[HostedTurn]:
-        """The root agent's turns from that one on, oldest first."""
-        return (await self._root_turns(lambda row: row.get("id") == turn_id))[::-1]
+    async def turns_since(self, *turn_ids: str | None) -> list[HostedTurn]:
+        """The root agent's turns from the latest of those on, oldest first."""
+        return (await self._root_turns(lambda row: row.get("id") in turn_ids))[::-1]
 
     async def items(self, turn_id: str | None = None) -> list[Json]:
         return await self.http.read_list(self._items_path(turn_id), {"order": "asc"})

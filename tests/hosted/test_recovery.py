@@ -7,6 +7,7 @@ import pytest
 
 from phaseo_async import AgentError, ModelRetry, ModelRetrying, TextDelta, tool
 from phaseo_async.hosted import AgentHostedError, HostedClient, failed_tools
+from phaseo_async.stores import MemoryStore
 from phaseo_async.testing import (
     Call,
     Cut,
@@ -69,6 +70,32 @@ async def test_attach_sends_a_message_that_never_arrived_under_its_old_key(fake,
     await failure(session.run("Hi"))
     assert (await session.attach().result()).output == "Hello"
     assert len({request.headers["idempotency-key"] for request in sent(fake, "submit")}) == 1
+
+
+@pytest.mark.parametrize("earlier", ["failed", "another handle's", "the first input"])
+async def test_an_earlier_turn_with_the_same_words_is_not_taken_for_ours(fake, client, earlier):
+    fake.add(HostedFailure("invalid_request") if earlier == "failed" else "Earlier", "Ours")
+    first = "yes" if earlier == "the first input" else None
+    options = {"state": MemoryStore()}
+    session = await client.create_session(model="m", input=first, **options)
+    if earlier == "failed":
+        await failure(session.run("yes"))
+    elif first is None:
+        await (await client.get_session(session.id)).run("yes")
+        session = await client.get_session(session.id, **options)
+    fake.fail("submit", BROKEN, BROKEN, BROKEN)
+    await failure(session.run("yes"))
+    restarted = await client.get_session(session.id, **options)
+    assert ((await restarted.attach().result()).output, fake.messages) == ("Ours", ["yes", "yes"])
+
+
+async def test_a_turn_whose_message_is_not_among_its_items_is_still_ours(fake, session):
+    fake.add("Hello", "Twice").fail("submit", BROKEN, accepted=True)
+    fake.fail("list_turns", None, HttpError(403))
+    await failure(session.run("Hi"))
+    await fake.wait_until(lambda: fake.sessions[session.id]["status"] == "idle")
+    fake.fail("list_items", HttpError(200, body={"data": []}))
+    assert ((await session.attach().result()).output, fake.messages) == ("Hello", ["Hi"])
 
 
 async def test_a_running_turn_is_waited_for_and_not_taken_for_ours(fake, client):
