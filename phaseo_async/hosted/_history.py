@@ -97,8 +97,8 @@ async def _turns_from_message(remote: Remote, request: Request) -> list[HostedTu
         turns = turns[1 + origin.is_second :]
     elif turns and (turns[0].id == request.previous_turn_id or origin.is_second):
         turns = turns[1:]
-    for position, turn in enumerate(turns):
-        text = await remote.opening_text(turn.id)
+    for position in reversed(range(len(turns))):
+        text = await remote.opening_text(turns[position].id)
         if text is None or text.strip() == request.message.text.strip():
             return turns[position:]
     return []

@@ -89,6 +89,14 @@ async def test_an_earlier_turn_with_the_same_words_is_not_taken_for_ours(fake, c
     assert ((await restarted.attach().result()).output, fake.messages) == ("Ours", ["yes", "yes"])
 
 
+async def test_of_unseen_turns_with_the_same_words_the_latest_is_ours(fake, client, session):
+    fake.add("Earlier", "Ours")
+    await (await client.get_session(session.id)).run("yes")
+    fake.fail("submit", BROKEN, accepted=True).fail("list_turns", None, HttpError(403))
+    await failure(session.run("yes"))
+    assert (await session.attach().result()).output == "Ours"
+
+
 async def test_a_turn_whose_message_is_not_among_its_items_is_still_ours(fake, session):
     fake.add("Hello", "Twice").fail("submit", BROKEN, accepted=True)
     fake.fail("list_turns", None, HttpError(403))
