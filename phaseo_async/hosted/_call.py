@@ -82,7 +82,7 @@ class Call:
         return agent.stream(input, messages=[message], run_id=run_id, **self._keywords)
 
     async def _saved(self, run: RunResult[Any] | None = None) -> RunResult[Any] | None:
-        saved = run if isinstance(run, RunResult) else await self._local.store.load(self._remote.id)
+        saved = run or await self._local.store.load(self._remote.id)
         details = (saved and saved.error_details) or {}
         if details.get("layer") == "turn":
             self._model.charged_turn_id = details.get("turn_id")

@@ -169,7 +169,9 @@ class HostedSession:
             run_id: The session's own id, if it is given.
             human_input: The next message. A paused turn gets its results and is cancelled first.
         """
-        for given in (run_id, getattr(run, "run_id", None)):
+        if not isinstance(run, RunResult | None):
+            raise AgentConfigError(f"run must be a RunResult, not {type(run).__name__}")
+        for given in (run_id, run and run.run_id):
             if given not in (None, self.id):
                 raise AgentConfigError(f"Run {given} is not that of session {self.id}")
         answers = {

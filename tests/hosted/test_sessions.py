@@ -136,6 +136,8 @@ async def test_attach_follows_a_turn_that_someone_else_began(fake, client, sessi
 async def test_a_bare_continue_takes_up_the_first_turn(fake, client):
     fake.add("Hello")
     session = await client.create_session(model="m", input="Hi")
+    with pytest.raises(AgentConfigError, match="must be a RunResult"):
+        await session.continue_run("More")
     assert [(await session.continue_run()).output for _ in range(2)] == ["Hello", "Hello"]
 
 
