@@ -30,6 +30,11 @@ BROKEN = HttpError(500, code="internal_error")
 FAULT = HostedFailure("server_error")
 
 
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
 async def open_session(url, retry, **options):
     return await HostedClient(KEY, url, retry=retry).create_session(model="m", **options)
 

@@ -33,6 +33,11 @@ ORIGIN = {"type": "browser_origin_access", "origin": "https://shop.example"}
 LOGIN = {"type": "browser_authentication", "fields": [], "options": []}
 
 
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
 @tool(on_error="return-to-model")
 async def leaky() -> str:
     raise RuntimeError("password=hunter2")
@@ -321,7 +326,6 @@ anyio.run(main)
 """
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize(
     "moment",
     [
