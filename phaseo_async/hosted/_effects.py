@@ -29,7 +29,7 @@ class ToolUse(Struct, frozen=True, kw_only=True):
 
 
 def failed_tools(result: RunResult[Any]) -> list[ToolUse]:
-    """The tools that did not succeed on the way to the latest ans."""
+    """The tools that did not succeed on the way to the latest answer."""
     steps = result.steps
     answers = (step.index for step in reversed(steps[:-1]) if step.finish_reason == "stop")
     uses = []

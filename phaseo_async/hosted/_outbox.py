@@ -59,10 +59,6 @@ class Outbox:
             ids for ids in pending if ids in self._history.results and ids not in self._answered
         ]
 
-    def note_progress(self) -> None:
-        self._given_up.clear()
-        self._retries.reset()
-
     def give_up_on(self, ids: ActionId) -> None:
         self._answered.add(ids)
 
@@ -99,7 +95,8 @@ class Outbox:
             self.request_id = await self._remote.submit(event, key)
         except AgentHostedError as error:
             return error
-        self.note_progress()
+        self._given_up.clear()
+        self._retries.reset()
         return None
 
     async def _recover(self, error: AgentHostedError, key: str) -> bool:
