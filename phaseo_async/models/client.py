@@ -5,10 +5,11 @@ from typing import Any, Literal, NoReturn, Self
 
 import httpx
 
-from .._core.checks import check_choice, check_seconds
+from .._core.checks import check_choice, check_flag, check_seconds
 from .._core.errors import AgentConfigError, AgentStreamError
 from .._core.model import ModelDelta, ModelRequest, ModelResponse
 from .catalogue import ModelInfo, read_page
+from .deferred_schema import tools_then_schema
 from .endpoint import resolve_endpoint
 from .exchange import Exchange
 from .pool import Pool
@@ -43,6 +44,8 @@ class GatewayClient:
         headers: Added to every request, in place of ours of the same name.
         strict_completion: Whether a response with no usage counts as cut off. By default it
             does on `phaseo.app` hosts only.
+        defer_schema: Whether an output schema waits until the model calls no more tools, at the
+            cost of one more request. llama.cpp needs it: a schema there shuts the tools out.
         gateway_tools: Tools that the server runs itself, in the server's own form.
         request_options: Any other fields of the request body. `None` removes one of ours.
 
@@ -60,6 +63,7 @@ class GatewayClient:
         http_client: httpx.AsyncClient | None = None,
         headers: Mapping[str, str] | None = None,
         strict_completion: bool | None = None,
+        defer_schema: bool = False,
         limits: Limits = _DEFAULT_LIMITS,
         model: str | None = None,
         preset: str | None = None,
@@ -82,6 +86,7 @@ class GatewayClient:
         request_options: Mapping[str, Any] | None = None,
     ) -> None:
         check_choice("api", api, tuple(_WRITERS))
+        check_flag("defer_schema", defer_schema)
         if idle_timeout is not None:
             check_seconds("idle_timeout", idle_timeout)
         if not isinstance(limits, Limits):
@@ -126,6 +131,7 @@ class GatewayClient:
         self._secrets = secrets_in(self._headers)
         self._idle_timeout = idle_timeout
         self._limits = limits
+        self._defer_schema = defer_schema
         self._is_gateway = in_domain(self._url.host, GATEWAY_DOMAIN)
         self._strict = self._is_gateway if strict_completion is None else strict_completion
         self._via = _connections(self._url, transport, http_client)
@@ -143,13 +149,18 @@ class GatewayClient:
         """The model of a request that names none. A preset is `@slug`."""
         return self._model
 
-    async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelDelta | ModelResponse]:
+    def stream(self, request: ModelRequest) -> AsyncGenerator[ModelDelta | ModelResponse]:
         """Yield deltas, then the response. To hang up early, `aclose()` the iterator.
 
         Raises:
             AgentGatewayError: The server refused the request or could not be reached.
             AgentStreamError: The response was cut, failed, went idle or passed a limit.
         """
+        if self._defer_schema and request.tools and request.output_schema is not None:
+            return tools_then_schema(self._ask, request)
+        return self._ask(request)
+
+    async def _ask(self, request: ModelRequest) -> AsyncGenerator[ModelDelta | ModelResponse]:
         exchange = Exchange(self._via, self._idle_timeout, self._secrets)
         try:
             reader = await self._begin(exchange, request)

@@ -65,6 +65,17 @@ async def test_typed_output(client):
     assert (await agent.run("What is the capital of France?")).output.city
 
 
+async def test_typed_output_that_needs_a_tool(model_url, weather):
+    class Weather(BaseModel):
+        degrees: int
+
+    async with GatewayClient(base_url=model_url, api="chat", defer_schema=True) as client:
+        agent = Agent("weather", client=client, tools=[weather], output_type=Weather, **STEADY)
+        result = await agent.run(QUESTION)
+    assert len(weather.cities) == 1
+    assert isinstance(result.output, Weather)
+
+
 async def test_it_recovers_from_a_real_context_overflow(client):
     history = [Message("user", "Remember: " + "one two three " * 900), Message("assistant", "OK.")]
     agent = Agent("sums", client=client, prepare_messages=trim_history(), **STEADY)
