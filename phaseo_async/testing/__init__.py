@@ -20,6 +20,7 @@ from ._script import (
     Think,
     Wait,
 )
+from ._tools import call_tool
 from .store_checks import STORE_CHECKS, check_store
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "Stall",
     "Think",
     "Wait",
+    "call_tool",
     "check_model_client",
     "check_store",
 ]

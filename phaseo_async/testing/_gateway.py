@@ -15,13 +15,11 @@ from .. import AgentConfigError, ModelDelta, ModelRequest, ModelResponse
 from ..models import GatewayClient
 from ._reply import Reply, build_reply, document
 from ._request import Api, RecordedRequest, Refusal, check_history
-from ._script import Answer, Part, ScriptStep, to_parts
+from ._script import ScriptStep, to_parts
 from ._server import Sockets
 from ._transport import InProcessTransport, poll_until
 from ._wire import DIALECTS
 from ._wire.base import CREATED_AT, SIGNATURE_PREFIX, Dialect, sign
-
-_Step = list[Part] | Callable[[RecordedRequest], Answer]
 
 
 class FakeGateway:
@@ -52,7 +50,7 @@ class FakeGateway:
     ) -> None:
         self.requests: list[RecordedRequest] = []
         self.models = ["phaseo/free"]
-        self._steps: list[_Step] = []
+        self._steps: list[ScriptStep] = []
         self._played = 0
         self._repeat = repeat
         self._problems: list[str] = []
@@ -211,7 +209,9 @@ class FakeGateway:
         step = self._steps[index]
         self._played += 1
         try:
-            parts = to_parts(step(request)) if callable(step) else step
+            while callable(step):
+                step = step(request)
+            parts = to_parts(step)
             reply = build_reply(parts, dialect, self._call_numbers)
         except KeyboardInterrupt:
             raise

@@ -168,7 +168,7 @@ class Raw:
 
 Part = Say | Think | Call | Wait | Stall | Cut | Drop | ErrorFrame | Finish | HttpError | Raw
 Answer = str | Part | Sequence[str | Part]
-ScriptStep = Answer | Callable[[RecordedRequest], Answer]
+ScriptStep = Answer | Callable[[RecordedRequest], "ScriptStep"]
 
 ENDINGS = (Stall, Cut, Drop, ErrorFrame, Finish, HttpError)
 

@@ -165,6 +165,11 @@ async def test_the_blocks_own_error_wins_and_notes_the_refusals():
     assert "Step 1 raised AgentConfigError" in caught.value.__notes__[0]
 
 
+async def test_a_function_may_return_any_step():
+    fake = FakeGateway(lambda request: lambda request: "Inner")
+    assert (await ask(fake))[1].message.text == "Inner"
+
+
 async def test_a_failure_in_a_step_function_is_the_cause_of_verifys_error():
     fake = FakeGateway(lambda request: pytest.fail("Wrong prompt"))
     with pytest.raises(AgentGatewayError, match="Wrong prompt"):
