@@ -1,12 +1,12 @@
 """The parts of a result."""
 
-from copy import deepcopy
 from datetime import datetime
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from .messages import ToolCall
+from .plain import map_strings
 from .usage import NO_USAGE, Usage
 
 EndStatus = Literal["waiting_for_human", "suspended", "completed", "stopped", "cancelled", "failed"]
@@ -85,7 +85,7 @@ class Step(Struct, frozen=True, kw_only=True):
         for call in self.tool_calls:
             # A copy, or a reader who redacts the item would change what the tool is given.
             item = {"type": "tool_call", "tool_call_id": call.id, "name": call.name}
-            items.append({**item, "input": deepcopy(call.input)})
+            items.append({**item, "input": map_strings(call.input, str)})
         return items + [result.to_item() for result in self.tool_results]
 
 

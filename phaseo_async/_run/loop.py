@@ -19,9 +19,10 @@ async def advance(turn: Turn) -> TurnEnded:
     if control.suspending:
         return TurnEnded(status="suspended")  # Asked for before it began, so no hook may run.
     while True:
-        if state.calls and (pause := await run_calls(turn)):
-            return TurnEnded(status="waiting_for_human", pause=pause)
+        pause = await run_calls(turn) if state.calls else None
         await control.check()
+        if pause:
+            return TurnEnded(status="waiting_for_human", pause=pause)
         if state.verdict_due and not state.calls and (ending := await judge(turn)):
             return ending
         if control.suspending:

@@ -36,7 +36,6 @@ async def run_calls(turn: Turn) -> Pause | None:
                     raise error
     if jobs:
         await _Batch(turn, jobs).run()
-    await turn.control.check()
     return pause_for(turn, waiting)
 
 

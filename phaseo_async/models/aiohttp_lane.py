@@ -93,6 +93,11 @@ class _Body(httpx.AsyncByteStream):
         self._waiting_since: float | None = None
         self._timer = self._loop.call_later(min(self._idle, _CHECK_SECONDS), self._check)
 
+    @property
+    def at_end(self) -> bool:
+        content = self._response.content
+        return content.at_eof() and content.exception() is None
+
     def __aiter__(self) -> Self:
         return self
 

@@ -125,7 +125,9 @@ class Exchange:
 
     async def drain(self) -> None:
         """Read on to the end of the body if it is near, so that the connection can be reused."""
-        if self._chunks is not None:
+        if getattr(self._chunks, "at_end", False):  # A body that knows this saves us a timer.
+            await self.read()
+        elif self._chunks is not None:
             with anyio.move_on_after(_DRAIN_SECONDS), suppress(AgentStreamError):
                 await self.read_up_to(_DRAIN_BYTES)
 

@@ -129,9 +129,13 @@ class ResponsesReader(Reader):
             self._facts["meta"] = meta
 
     def _open(self, item: Json) -> DraftCall:
+        draft = self._new_draft()
+        self._describe(draft, item | {"arguments": None})
+        return draft
+
+    def _new_draft(self) -> DraftCall:
         draft = self._add_draft(DraftCall())
         self._output.append(draft)
-        self._describe(draft, item | {"arguments": None})
         return draft
 
     def _close(self, item: Json, index: int | None) -> None:
@@ -140,15 +144,16 @@ class ResponsesReader(Reader):
         at_index = self._by_key.get(index)
         if draft is None and at_index and item.get("name") in (None, "", at_index.name):
             draft = at_index
-        self._describe(draft or self._open(item), item)
+        self._describe(draft or self._new_draft(), item)
 
     def _describe(self, draft: DraftCall, item: Json) -> None:
         known = self._call_items.setdefault(draft, {})
-        known |= {name: value for name, value in item.items() if value or name == "output"}
+        news = {name: value for name, value in item.items() if value or name == "output"}
+        known |= news
         draft.id = first_string(known.get("call_id"), known.get("id")) or ""
         draft.name = as_string(known.get("name"))
-        if not known.keys() <= _CALL_FIELDS:
-            draft.extra = {name: value for name, value in known.items() if name not in _CALL_FIELDS}
+        if not news.keys() <= _CALL_FIELDS:
+            draft.extra |= {name: value for name, value in news.items() if name not in _CALL_FIELDS}
         if arguments := arguments_text(item.get("arguments")):
             draft.fragments = [arguments]
         for key in _keys_of(item):
@@ -188,7 +193,7 @@ class ResponsesReader(Reader):
         self._drafts = []
         for item in output:
             if item.get("type") == "function_call":
-                self._describe(self._open(item), item)
+                self._describe(self._new_draft(), item)
             else:
                 self._output.append(item)
 

@@ -1,5 +1,6 @@
 """Server-sent events, read from bytes that may be split anywhere."""
 
+import re
 from codecs import BOM_UTF8
 
 from .limits import Limits, past_limit
@@ -7,6 +8,7 @@ from .limits import Limits, past_limit
 _DEFAULT_LIMIT = Limits().event_bytes
 # `in` finds an integer several times faster than a string of one byte.
 _CR, _LF = b"\r\n"
+_ONE_PLAIN_EVENT = re.compile(rb"(?:event: (.*)\n)?data: (.*)\n\n")
 
 
 class SSEReader:
@@ -25,6 +27,10 @@ class SSEReader:
         """The events that `chunk` completes. Raises `AgentStreamError` for one past the limit."""
         if chunk and (self._after_cr or _CR in chunk):
             chunk = self._with_lf_endings(chunk)
+        simple = not (self._unfinished or self._at_start or len(chunk) > self._limit)
+        if simple and (one := _ONE_PLAIN_EVENT.fullmatch(chunk)):
+            name, data = one.groups(b"")  # What a server that writes each event sends, mostly.
+            return [(name.decode("utf-8", "replace"), data)]
         if self._unfinished or not chunk.endswith(b"\n\n"):
             whole = self._whole_events(chunk)
         else:
