@@ -4,6 +4,7 @@ python -m benchmarks [PART ...] [--no-peers] [--rounds N] [--chart FILE]
 """
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,8 +61,7 @@ class Comparison:
 
     def durable(self) -> None:
         contenders = (OURS_DURABLE, *(DURABLE_PEERS if self.with_peers else ()))
-        # LangGraph's rounds take minutes here.
-        measured = [self._take_turns(contenders, name, most=3) for name in MAIN_WORKLOADS]
+        measured = [self._take_turns(contenders, name, slow=True) for name in MAIN_WORKLOADS]
         for title, figure in ("CPU per run", "cpu"), ("Elapsed", "wall"):
             rows = [
                 [each.name]
@@ -100,8 +100,8 @@ class Comparison:
         names = ("answer x10", "long x10", "crowd x10")
         rows = [[each.name] for each in contenders]
         for name in names:
-            small = self._take_turns(contenders, name.removesuffix(" x10"), most=3)
-            large = self._take_turns(contenders, name, most=3)
+            small = self._take_turns(contenders, name.removesuffix(" x10"), slow=True)
+            large = self._take_turns(contenders, name, slow=True)
             for row, each in zip(rows, contenders, strict=True):
                 ratio, growth = large.ratio(each, FLOOR), large.median(each) / small.median(each)
                 row.append(f"{_ms(large.median(each))} ({ratio:.2f}x), grew {growth:.1f}x")
@@ -115,9 +115,10 @@ class Comparison:
         print_table(["Connections in each of the floor's pools", "CPU per run"], rows)
 
     def _take_turns(
-        self, contenders: tuple[Contender, ...] | list[Contender], workload: str, most: int = 99
+        self, contenders: Sequence[Contender], workload: str, *, slow: bool = False
     ) -> Rounds:
-        rounds = self.rounds or min(WORKLOADS[workload].rounds, most)
+        """A slow part, in which a round can take minutes, gets a third of the rounds."""
+        rounds = self.rounds or WORKLOADS[workload].rounds // (3 if slow else 1)
         return take_turns(self.url, contenders, workload, rounds)
 
 
