@@ -6,7 +6,7 @@ Tags and field names are spelled out, so renaming a class cannot break a stored 
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import msgspec
 from msgspec import Struct
@@ -112,6 +112,17 @@ class CallInterrupted(_Entry, frozen=True, kw_only=True, tag="call_interrupted")
     """False if the tool's code was never entered, so the call is known to have had no effect."""
 
 
+class NextTurnParams(TypedDict, total=False):
+    """What a tool sets for the next request."""
+
+    model: str | None
+    instructions: str | None
+    temperature: float | None
+    top_p: float | None
+    max_output_tokens: int | None
+    tools: tuple[str, ...] | None
+
+
 class CallFinished(_Entry, frozen=True, kw_only=True, tag="call_finished"):
     call_id: str
     outcome: Outcome
@@ -120,7 +131,7 @@ class CallFinished(_Entry, frozen=True, kw_only=True, tag="call_finished"):
     content: str | None = None
     """What the model is sent, where that is not simply the output or the error."""
     progress: tuple[Any, ...] = ()
-    next_turn_params: dict[str, Any] | None = None
+    next_turn_params: NextTurnParams | None = None
 
 
 class StepClosed(_Entry, frozen=True, kw_only=True, tag="step_ended"):

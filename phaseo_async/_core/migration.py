@@ -29,7 +29,6 @@ _Time = datetime | float | None
 _Json = dict[str, Any]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_SETTINGS = ("model", "instructions", "temperature", "top_p", "max_output_tokens")
 
 
 class _OldCall(Struct):
@@ -221,10 +220,10 @@ class _Migration:
         stamped = any(other.execution_started_at is not None for other in self._pending.values())
         return "not_run" if stamped else "unknown"
 
-    def _next_turn_params(self) -> _Json | None:
+    def _next_turn_params(self) -> journal.NextTurnParams | None:
         params = self._run.next_turn_params or {}
-        kept = {name: params.get(name) for name in (*_SETTINGS, "tools")}
-        return {name: value for name, value in kept.items() if value is not None} or None
+        given = {name: value for name, value in params.items() if value is not None}
+        return msgspec.convert(given, journal.NextTurnParams) or None
 
     def _usage_beyond_steps(self) -> Usage:
         """The run's total is kept, though its steps may not add up to it."""

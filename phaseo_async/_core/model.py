@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from .errors import AgentStreamError
 from .messages import Message
+from .plain import deeper_than
 from .usage import NO_USAGE, Usage
 
 
@@ -78,6 +79,8 @@ class ModelClient(Protocol):
         ...
 
 
+_DEEPEST_FIELD = 256
+
 # The two ways in which a server ends a response early on purpose: finish reason, code, message.
 _CUT_SHORT = {
     "length": (
@@ -99,6 +102,19 @@ def require_finished(response: ModelResponse) -> None:
     if response.finish_reason in _CUT_SHORT:
         code, message = _CUT_SHORT[response.finish_reason]
         error = AgentStreamError(message, code=code)
+        error.usage, error.request_id = response.usage, response.request_id
+        raise error
+
+
+def require_storable(response: ModelResponse) -> None:
+    """Raise if what the server added could be saved now, and then overflow the stack on loading."""
+    message = response.message
+    added = [response.raw_usage, response.response_meta, *response.server_items]
+    added += [call.extra for call in message.tool_calls]
+    added += message.native.parts if message.native else ()
+    if deeper_than(added, _DEEPEST_FIELD + 1):
+        why = f"A field of the response nests more than {_DEEPEST_FIELD} levels deep."
+        error = AgentStreamError(why, code="response_too_deep")
         error.usage, error.request_id = response.usage, response.request_id
         raise error
 

@@ -55,5 +55,20 @@ def as_text(plain: Any) -> str:
     return plain if isinstance(plain, str) else encode_json(plain).decode()
 
 
+def deeper_than(value: Any, limit: int) -> bool:
+    """Whether a JSON object or array nests more than `limit` levels. It does not recurse."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limit):
+        if not level:
+            break
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+    return bool(level)
+
+
 def _dump(value: Any) -> bytes:
     return pydantic_core.to_json(value, inf_nan_mode="null", fallback=msgspec.to_builtins)

@@ -39,6 +39,7 @@ OWN_CODES: dict[str, Recovery] = {
     "response_too_large": "give_up",
     "too_many_tool_calls": "give_up",
     "arguments_too_deep": "give_up",
+    "response_too_deep": "give_up",
     "unknown_tool": "fix_input",
     "invalid_tool_input": "fix_input",
     "invalid_tool_output": "fix_setup",

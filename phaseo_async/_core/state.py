@@ -34,7 +34,7 @@ class OpenCall:
     decided_by: str | None = None
     result: ToolResult | None = None
     message: Message | None = None
-    next_turn_params: dict[str, Any] | None = None
+    next_turn_params: journal.NextTurnParams | None = None
     child: "RunState | None" = None
     """The run of the sub-agent that this call started."""
 

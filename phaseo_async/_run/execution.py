@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
@@ -18,7 +18,7 @@ from .._core.errors import (
     unwrapped,
 )
 from .._core.history import OUTCOME_UNKNOWN, error_content, truncate_tool_output
-from .._core.journal import CallFinished, CallInterrupted
+from .._core.journal import CallFinished, CallInterrupted, NextTurnParams
 from .._core.plain import as_text
 from .._core.schema import plain_or_invalid
 from .._core.state import OpenCall
@@ -164,14 +164,14 @@ def _checked_output(job: Job, value: Any) -> Any:
     return plain_or_invalid(value, "tool_output")
 
 
-async def _next_turn_params(turn: Turn, job: Job) -> dict[str, Any]:
+async def _next_turn_params(turn: Turn, job: Job) -> NextTurnParams:
     info = turn.step_info(len(turn.state.steps), last_tool_call=job.call.call)
     params = {}
     with blaming("next_turn_params"):
         for name, value in job.tool.next_turn_params.items():
             resolved = await call_user(value, info) if callable(value) else value
             params[name] = checked_value(turn.agent, name, resolved)
-    return params
+    return cast(NextTurnParams, params)
 
 
 def _text_for_model(job: Job, error: AgentError) -> str:

@@ -16,7 +16,13 @@ from .._core.events import ModelRequested
 from .._core.history import unused_id
 from .._core.journal import ModelResponded, StepClosed, StepOpened, TurnEnded
 from .._core.messages import ToolCall
-from .._core.model import FINISH_REASON_BY_CODE, ModelRequest, ModelResponse, require_finished
+from .._core.model import (
+    FINISH_REASON_BY_CODE,
+    ModelRequest,
+    ModelResponse,
+    require_finished,
+    require_storable,
+)
 from .._core.stop import FinishReasonIs
 from .attempt import Attempt
 from .request import build_request, prepare_history
@@ -113,6 +119,7 @@ class _Attempts:
             "model", model=attempt.model, request=attempt.request, server_url=server_url
         ) as operation:
             response = operation.outcome = await attempt.run()
+            require_storable(response)
             if FinishReasonIs(response.finish_reason or "") not in turn.settings.stop_when:
                 require_finished(response)
         return response

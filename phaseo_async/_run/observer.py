@@ -17,9 +17,9 @@ async def observe(channel: Channel, on_event: Callable[[Event], object]) -> None
             await channel.wait_for_event()
             continue
         event = channel.take()
-        if not isinstance(event, TextDelta | ReasoningDelta | ToolCallDelta):
-            event = copy.deepcopy(event)  # Redacting a payload in place must not edit the run.
         try:
+            if not isinstance(event, TextDelta | ReasoningDelta | ToolCallDelta):
+                event = copy.deepcopy(event)  # Redacting a payload in place must not edit the run.
             await call_user(on_event, event)
         except (KeyboardInterrupt, SystemExit, GeneratorExit):
             raise

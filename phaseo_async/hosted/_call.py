@@ -46,7 +46,8 @@ class Call:
         self._local = local
         self._first_message = first_message
         self._model = SessionModel(remote, follow_ups, local.sign_in)
-        self._keywords = keywords | {"client": self._model, "model_retry": self._model.loop_policy}
+        own: dict[str, Any] = {"client": self._model, "model_retry": self._model.loop_policy}
+        self._keywords = keywords | own
 
     def attach(self) -> RunStream[str]:
         return self._choosing(self._continue(), self._latest_turn)
@@ -63,7 +64,7 @@ class Call:
         self, stream: RunStream[str], choose: Callable[[], Awaitable[_Choice]]
     ) -> RunStream[str]:
         self._model.cancel = stream.cancel
-        timeout = self._keywords.get("timeout", self._local.timeout)
+        timeout: Any = self._keywords.get("timeout", self._local.timeout)
 
         async def begin(is_iterated: bool) -> _Choice:
             self._model.is_iterated = is_iterated

@@ -167,7 +167,11 @@ class Transcript:
             self._catch_up(entry, text)
 
     def _catch_up(self, entry: _Entry, text: str) -> bool:
-        shown, text = "".join(entry.shown), text[entry.reported :]
+        text = text[entry.reported :]
+        # Measured first, so that an event costs its own length however much came before it.
+        if len(entry.shown) > len(text) or sum(map(len, entry.shown)) > len(text):
+            return False
+        shown = "".join(entry.shown)
         if follows := text.startswith(shown):
             self._show(entry, text[len(shown) :])
         return follows

@@ -71,6 +71,8 @@ def refusal_for(error: AgentError | HTTPException, expose_errors: bool) -> Refus
         return Refusal(error.status_code, code, str(error.detail), headers=error.headers)
     if isinstance(error, AgentRunNotFoundError):
         return run_not_found()
+    if error.code == "invalid_tool_output":  # Before a turn begins, only a caller has given one.
+        return Refusal(422, error.code, str(error))
     status, message = _status_of(error), str(error)
     if status >= 500:
         _log.failure("A request failed", error)

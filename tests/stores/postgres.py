@@ -25,7 +25,7 @@ SHUTDOWN_SIGNALS = {"fast": signal.SIGINT, "immediate": signal.SIGQUIT}
 
 def find_binaries() -> Path | None:
     if initdb := shutil.which("initdb"):
-        return Path(initdb).parent
+        return Path(initdb).resolve().parent
     installed = Path("/usr/lib/postgresql").glob("*/bin")
     return max(installed, key=lambda path: float(path.parent.name), default=None)
 

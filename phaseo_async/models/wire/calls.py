@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ..._core.messages import ToolCall
-from ..._core.plain import clean_text, encode_json, map_strings
+from ..._core.plain import clean_text, deeper_than, encode_json, map_strings
 from .limits import past_limit
 from .values import Json, decode
 
@@ -42,7 +42,7 @@ class DraftCall:
         except ValueError as error:
             problem = f"The arguments are not valid JSON: {error}"
         else:
-            if text.count("{") + text.count("[") > max_depth and _deeper_than(value, max_depth):
+            if text.count("{") + text.count("[") > max_depth and deeper_than(value, max_depth):
                 raise past_limit("argument_depth", max_depth)
             if isinstance(value, dict):
                 return ToolCall(self.id, self.name, value, extra=extra)
@@ -74,18 +74,3 @@ def _parse(text: str) -> Any:
     # Half a surrogate pair is legal JSON, which msgspec refuses.
     cleaned = map_strings(json.loads(text), clean_text)
     return decode(json.dumps(cleaned))
-
-
-def _deeper_than(value: Any, limit: int) -> bool:
-    level = [value]
-    for _ in range(limit):
-        level = [
-            child
-            for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-        if not level:
-            return False
-    return True

@@ -264,7 +264,9 @@ class Reader(ABC):
     def _catch_up(self, kind: Literal["text", "reasoning"], whole: str) -> None:
         """Deliver what a closing frame holds beyond the deltas."""
         parts, add = (self._text, self._say) if kind == "text" else (self._reasoning, self._think)
-        if whole and whole.startswith(so_far := "".join(parts)):
+        # Measured first, so that a frame costs its own length however much came before it.
+        fits = whole and len(parts) <= len(whole) and sum(map(len, parts)) <= len(whole)
+        if fits and whole.startswith(so_far := "".join(parts)):
             add(whole[len(so_far) :])
 
     def _add_draft(self, draft: DraftCall) -> DraftCall:
