@@ -132,6 +132,22 @@ def test_finish_reasons(receive, reason, outcome):
     assert (reading.error.code if reading.error else reading.response.finish_reason) == outcome
 
 
+@pytest.mark.parametrize(
+    ("native", "outcome"),
+    [
+        ("end_turn", "stop"),
+        ("pause_turn", "response_incomplete"),
+        ("MALFORMED_FUNCTION_CALL", "stream_error"),
+        ("max_output_tokens", "length"),
+        ("refusal", "content_filter"),
+    ],
+)
+def test_the_providers_own_reason_counts_behind_a_stop(native, outcome):
+    last = {"choices": [{"finish_reason": "stop", "native_finish_reason": native}]}
+    reading = read_bytes("chat", sse(chunk(content="Hi"), last, *ending("chat")))
+    assert (reading.error.code if reading.error else reading.response.finish_reason) == outcome
+
+
 def test_done_alone_finishes_only_a_stream_that_began():
     assert read_bytes("chat", sse(chunk(content="Hi"), "[DONE]")).response.finish_reason == "stop"
     assert read_bytes("chat", sse("[DONE]")).error.code == "stream_truncated"

@@ -28,6 +28,9 @@ def sent_back(frames, **edits):
         ("model_context_window_exceeded", "length"),
         ("refusal", "content_filter"),
         ("pause_turn", "response_incomplete"),
+        ("compaction", "response_incomplete"),
+        ("server_timeout", "stream_error"),
+        ("length", "length"),
         ("schema_enforcement_failed", "stream_error"),
         (None, "stream_error"),
     ],
@@ -35,10 +38,6 @@ def sent_back(frames, **edits):
 def test_stop_reasons(receive, stop, outcome):
     reading = receive("messages", sse(HI, *ending("messages", stop=stop)))
     assert (reading.error.code if reading.error else reading.response.finish_reason) == outcome
-
-
-def test_a_paused_turn_is_not_repeated():
-    assert not read_bytes("messages", sse(*ending("messages", stop="pause_turn"))).error.retryable
 
 
 def test_usage_is_put_together_from_both_ends():

@@ -181,6 +181,31 @@ def test_usage_and_cost(api):
     assert response.usage == Usage(10, 5, 4, 2, 20 if api == "messages" else 15, 0.5)
 
 
+@pytest.mark.parametrize(
+    ("more", "total"),
+    [
+        ({"total_tokens": 15, "input_tokens_details": {"cached_tokens": 10}}, 15),
+        ({"total_tokens": 15, "input_tokens_details": {"cached_tokens": 100}}, 115),
+        ({"cache_read_input_tokens": 100}, 115),
+        ({"iterations": [{"cache_read_input_tokens": 900}, {"output_tokens": 20}]}, 920),
+    ],
+)
+def test_the_total_has_what_is_counted_apart(api, more, total):
+    counts = {"input_tokens": 10, "output_tokens": 5} | more
+    usage = read_bytes(api, sse(text_frame(api, "Hi"), *ending(api, counts))).response.usage
+    assert (usage.input_tokens, usage.total_tokens) == (10, total)
+
+
+def test_a_paused_turn_is_no_answer_and_is_not_repeated(api):
+    end = {
+        "responses": [completed(status="incomplete", incomplete_details={"reason": "pause_turn"})],
+        "chat": [chunk("pause_turn"), "[DONE]"],
+        "messages": ending("messages", stop="pause_turn"),
+    }[api]
+    error = read_bytes(api, sse(text_frame(api, "Searching"), *end)).error
+    assert (error.code, error.retryable) == ("response_incomplete", False)
+
+
 def test_each_limit_is_named_and_not_retried(api):
     def nested(depth):
         return calling(api, '{"a":' + "[" * (depth - 1) + "]" * (depth - 1) + "}")

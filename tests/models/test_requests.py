@@ -218,6 +218,12 @@ COMPLAINTS = [
     ("chat", "stream_options: Extra inputs are not permitted", lambda b: "stream_options" not in b),
     ("chat", "Use 'max_completion_tokens' instead.", lambda b: b["max_completion_tokens"] == 9),
     ("chat", "This response_format type is unavailable", lambda b: "response_format" not in b),
+    (
+        "chat",
+        "Function calling with a response mime type: 'application/json' is unsupported",
+        lambda b: "response_format" not in b and b["messages"][0]["content"].endswith("}"),
+    ),
+    ("chat", "json mode cannot be combined with tool", lambda b: "response_format" not in b),
     ("messages", "output_config.format.schema: no 'oneOf'", lambda b: "Schema" in b["system"]),
     (
         "chat",
@@ -263,9 +269,32 @@ def test_a_refusal_that_no_change_mends_is_raised(complaint, requests):
     assert len(wired.requests) == requests
 
 
-def test_reasoning_that_a_server_sends_but_will_not_take_back_is_left_out():
-    complaint = {"error": {"message": "property 'reasoning_content' is unsupported"}}
-    first = sse(chunk("stop", reasoning_content="Hm", content="Hi"))
+def test_a_refusal_that_openrouter_only_quotes_is_shown_and_learnt():
+    def quoting(raw):
+        error = {"message": "Provider returned error", "code": 400, "metadata": {"raw": raw}}
+        return refusal(400, {"error": error})
+
+    wired = Wired(quoting("Unknown field stream_options"), quoting("No such voice"), api="chat")
+    assert str(wired.read().error).endswith("Provider returned error: No such voice")
+    assert "stream_options" not in wired.body
+
+
+@pytest.mark.parametrize(
+    ("effort", "limit", "budget", "max_tokens"),
+    [("low", None, 2048, 10_240), ("max", 6000, 3000, 6000), ("high", 1500, 1024, 1500)],
+)
+def test_an_effort_becomes_a_budget_for_an_older_model(effort, limit, budget, max_tokens):
+    complaint = {"error": {"message": "adaptive thinking is not supported on this model"}}
+    wired = Wired(refusal(400, complaint), api="messages", reasoning={"effort": effort})
+    assert wired.read(ask(max_output_tokens=limit)).message.text == "Hi"
+    assert wired.body["thinking"] == {"type": "enabled", "budget_tokens": budget}
+    assert (wired.body["max_tokens"], "output_config" in wired.body) == (max_tokens, False)
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_reasoning_that_a_server_sends_but_will_not_take_back_is_left_out(field):
+    complaint = {"error": {"message": f"'messages.1' : property '{field}' is unsupported"}}
+    first = sse(chunk("stop", content="Hi", **{field: "Hm"}))
     wired = Wired(first, refusal(400, complaint), api="chat")
     assert wired.read(ask(HELLO, wired.read().message, HELLO)).message.text == "Hi"
     assert [b"Hm" in request.content for request in wired.requests] == [False, True, False]

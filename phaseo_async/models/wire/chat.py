@@ -11,16 +11,13 @@ from ..._core.model import ModelRequest, ToolSpec
 from ..._core.plain import encode_json
 from .chat_calls import CallSorter
 from .reader import Expectation, Reader, output_item
+from .stops import finish_for
 from .transcript import Transcript
 from .values import Json, as_index, as_object, as_objects, as_string, without_none
 from .writer import ANY_OBJECT, GATEWAY_DOMAIN, Writer, legal_id
 
 _CALL_ID = re.compile(r".{1,40}")
 _MISTRAL_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
-# Servers invent finish reasons, such as `model_length` and `content_filter: RECITATION`.
-_FAILED = re.compile("error|abort|cancel|malformed|insufficient|timeout")
-_LIMITED = re.compile("length|max_tokens|max_output_tokens|context_window")
-_FILTERED = re.compile("filter|safety|recitation|sensitive|prohibited|blocklist|guardrail|refusal")
 # Google's documented stand-in, for a call that another model made.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -76,6 +73,9 @@ class ChatReader(Reader):
             self._read_message(message)
         if reason:
             self._conclude(str(reason).lower())
+            # OpenRouter says `stop` for any reason of its provider's that it has no word for.
+            if native := as_string(choice.get("native_finish_reason")):
+                self._conclude(native.lower(), stated=False)
         elif self.finish_reason == "stop" and len(self._deltas) > delivered:
             self.finish_reason = None  # Some servers say so after each call, and then go on.
 
@@ -132,15 +132,15 @@ class ChatReader(Reader):
         for tool in as_objects(fields.get("executed_tools")):
             self._executed[as_index(tool.get("index"))] = tool
 
-    def _conclude(self, reason: str) -> None:
-        self._stated_reason = reason
-        if _FAILED.search(reason):
+    def _conclude(self, reason: str, *, stated: bool = True) -> None:
+        if stated:
+            self._stated_reason = reason
+        finish = finish_for(reason)
+        if finish is None:
             raise self._reported({"details": {"finish_reason": reason}})
-        if _LIMITED.search(reason):
-            self.finish_reason = "length"
-        elif _FILTERED.search(reason):
-            self.finish_reason = "content_filter"
-        elif reason != "null":
+        if finish != "stop":
+            self.finish_reason = finish
+        elif stated and reason != "null":
             self.finish_reason = self.finish_reason or "stop"
 
     def _assemble(self) -> tuple[list[ToolCall], list[Json]]:
@@ -196,11 +196,12 @@ def _continues(earlier: Json, detail: Json) -> bool:
 class ChatWriter(Writer):
     path = "chat/completions"
     reader = ChatReader
-    complaints: ClassVar = {
-        "schema": "response.format|json.schema",
+    complaints: ClassVar = Writer.complaints | {
+        "schema": "response.format|json.schema|json mode cannot|response.mime.type",
         "no_stream_options": "stream_options",
         "max_completion_tokens": "use .?max_completion_tokens",
-        "no_reasoning": "reasoning_(content|details|text).{0,80}(unsupported|not permitted)",
+        "no_reasoning": r"(reasoning_(content|details|text)|messages.{0,120}\breasoning\b)"
+        ".{0,80}(unsupported|not permitted)",
         "reasoning_on_calls": "reasoning_content.{0,60}(passed back|missing)|missing .reasoning_c",
         "signature_on_calls": "missing.{0,9}thought.signature",
         "short_call_ids": "tool call id.{0,200}length of 9",
@@ -212,7 +213,7 @@ class ChatWriter(Writer):
         "mistral.ai": {"no_stream_options", "short_call_ids", "answer_after_results"},
     }
 
-    def _suggestions(self, model: str) -> Json:
+    def _suggestions(self, request: ModelRequest, model: str) -> Json:
         if self._needs(model, "no_stream_options"):
             return {}
         return {"stream_options": {"include_usage": True}}
@@ -228,7 +229,7 @@ class ChatWriter(Writer):
             "user": defaults.user,
             **self._reasoning(),
         }
-        if tools := self._tools(request):
+        if tools := self._tools(request, model):
             choice = {"type": "function", "function": {"name": forced}}
             fields["tools"] = tools
             fields["tool_choice"] = choice if forced else defaults.tool_choice

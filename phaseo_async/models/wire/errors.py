@@ -119,6 +119,9 @@ class _Envelope:
 
         messages = map(fields.get, ("message", "description", "detail", "reason"))
         self.message = first_string(*messages, error)
+        # OpenRouter says only that its provider failed, and quotes the provider in `raw`.
+        if self.message and (quoted := first_string(fields.get("raw"))):
+            self.message += f": {quoted}"
         self.retry_after = first_amount(fields.get("retry_after_seconds"))
         numbers = _list_of(int, [fields.get("code"), fields.get("status_code")])
         self.status = next((number for number in numbers if 400 <= number < 600), None)
@@ -139,7 +142,7 @@ class _Envelope:
 
         if statuses == [413]:  # Groq calls this a rate limit, but no wait makes the request fit.
             return "shorten_input"
-        # These have no code of their own on many servers. OpenRouter quotes its provider in `raw`.
+        # These have no code of their own on many servers.
         words = f"{detail} {self._upstream.get('message')} {self._fields.get('raw')}"
         if recovery == "fix_input" and "a valid API key" in words:
             return "fix_credentials"

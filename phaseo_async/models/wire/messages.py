@@ -4,16 +4,17 @@ import re
 from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 from urllib.parse import unquote_to_bytes
 
 from msgspec import Raw
 
-from ..._core.errors import AgentStreamError
 from ..._core.messages import Message, ToolCall
 from ..._core.model import ModelRequest, ToolSpec
 from .calls import DraftCall, arguments_text
 from .reader import Expectation, Reader, output_item
+from .schemas import closed
+from .stops import finish_for
 from .transcript import Transcript
 from .values import Json, as_index, as_object, as_objects, as_string, first_string, without_none
 from .writer import ANY_OBJECT, GATEWAY_DOMAIN, Writer, lay_out, legal_id
@@ -21,16 +22,8 @@ from .writer import ANY_OBJECT, GATEWAY_DOMAIN, Writer, lay_out, legal_id
 _DEFAULT_MAX_TOKENS = 8192
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _CALL_FIELDS = {"type", "id", "name", "input"}
-_FINISH_BY_STOP_REASON = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    # A classifier stopped the model, perhaps in mid-sentence or in mid-call.
-    "refusal": "content_filter",
-}
-_PAUSED = (
-    "The server paused its own tools before it had an answer. "
-    "Ask for less at once, or lower the tools' max_uses."
-)
+_LEAST_BUDGET = 1024
+_BUDGET_BY_EFFORT = {"minimal": _LEAST_BUDGET, "low": 2048, "medium": 8192, "high": 16384}
 
 
 class _Block:
@@ -153,13 +146,9 @@ class MessagesReader(Reader):
         reason = first_string(fields.get("stop_reason"))
         if reason is None:
             return
-        if reason == "pause_turn":
-            # Not repeated, since that would run the server's tools again.
-            raise AgentStreamError(_PAUSED, code="response_incomplete", recovery="fix_input")
-        if "error" in reason or "failed" in reason:
+        self._stop_reason, self.finish_reason = reason, finish_for(reason)
+        if self.finish_reason is None:
             raise self._reported({"details": {"stop_reason": reason}})
-        self._stop_reason = reason
-        self.finish_reason = _FINISH_BY_STOP_REASON.get(reason, "stop")
 
     def _assemble(self) -> tuple[list[ToolCall], list[Json]]:
         calls = self._own_calls(self._drafts, answered=self._stop_reason == "end_turn")
@@ -186,11 +175,14 @@ class MessagesReader(Reader):
 class MessagesWriter(Writer):
     path = "messages"
     reader = MessagesReader
-    complaints: ClassVar = {"schema": "output_config(?!.effort)|output.format|grammar|too complex"}
+    complaints: ClassVar = Writer.complaints | {
+        "schema": "output_config(?!.effort)|output.format|grammar|too complex",
+        "thinking_budget": "adaptive thinking is not supported|not support the effort param",
+    }
     known_needs: ClassVar = {GATEWAY_DOMAIN: {"schema"}}
 
-    def _suggestions(self, model: str) -> Json:
-        reasoning = self._defaults.reasoning or {}
+    def _suggestions(self, request: ModelRequest, model: str) -> Json:
+        reasoning = self._reasoning(request, model)
         fields = {"reasoning": reasoning or None}
         if not self.serves(GATEWAY_DOMAIN):
             fields = {"thinking": _thinking(reasoning)}
@@ -199,11 +191,25 @@ class MessagesWriter(Writer):
         budget = as_index(thinking.get("budget_tokens") or reasoning.get("max_tokens")) or 0
         return fields | {"max_tokens": _DEFAULT_MAX_TOKENS + budget}
 
+    def _reasoning(self, request: ModelRequest, model: str) -> Json:
+        """Older models take a budget in place of an effort, and it must be below the limit."""
+        reasoning = self._defaults.reasoning or {}
+        if not (reasoning and self._needs(model, "thinking_budget")):
+            return reasoning
+        effort = as_string(reasoning.get("effort")) or "medium"
+        if effort == "none":
+            return reasoning
+        budget = _BUDGET_BY_EFFORT.get(effort, _BUDGET_BY_EFFORT["high"])
+        if limit := self.output_limit(request):
+            budget = max(min(budget, limit // 2), _LEAST_BUDGET)
+        return {"max_tokens": budget} | without_none(reasoning | {"effort": None})
+
     def _fields(self, request: ModelRequest, model: str) -> Json:
-        defaults, tools = self._defaults, self._tools(request)
+        defaults, tools = self._defaults, self._tools(request, model)
         schema = None if self._schema_refused(request, model) else self._format(request)
         schema = (schema or {}).get("schema")
-        effort = None if self.serves(GATEWAY_DOMAIN) else (defaults.reasoning or {}).get("effort")
+        reasoning = self._reasoning(request, model)
+        effort = None if self.serves(GATEWAY_DOMAIN) else reasoning.get("effort")
         return {
             "system": self._instructions(request, model),
             "messages": self._transcript(request, model).items,
@@ -212,7 +218,7 @@ class MessagesWriter(Writer):
             "max_tokens": self.output_limit(request),
             "output_config": self._merged(
                 "output_config",
-                format=schema and {"type": "json_schema", "schema": _closed(schema)},
+                format=schema and {"type": "json_schema", "schema": closed(schema)},
                 effort={"none": None, "minimal": "low"}.get(as_string(effort), effort),
             ),
             # Anthropic's `metadata` has this one field, and refuses any other.
@@ -299,15 +305,3 @@ def _thinking(reasoning: Json) -> Json | None:
         return {"type": "enabled", "budget_tokens": budget}
     shown = {"display": "summarized"} if reasoning.get("summary") else {}
     return {"type": "adaptive", **shown} if reasoning else None
-
-
-def _closed(schema: Any) -> Any:
-    """Anthropic wants every object to say that it has no properties but those listed."""
-    if not isinstance(schema, dict):
-        return [_closed(item) for item in schema] if isinstance(schema, list) else schema
-    closed = dict(schema)
-    for name in schema.keys() & {"items", "prefixItems", "anyOf", "allOf", "oneOf"}:
-        closed[name] = _closed(schema[name])
-    for name in schema.keys() & {"properties", "$defs", "definitions"}:
-        closed[name] = {key: _closed(value) for key, value in as_object(schema[name]).items()}
-    return {"additionalProperties": False} | closed if "properties" in schema else closed

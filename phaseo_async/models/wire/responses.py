@@ -12,6 +12,7 @@ from ..._core.model import ModelRequest, ToolSpec
 from ..._core.plain import encode_json
 from .calls import DraftCall, arguments_text
 from .reader import Expectation, Reader, call_item, output_item
+from .stops import refuse_pause
 from .values import Json, as_index, as_object, as_objects, as_string, first_string, without_none
 from .writer import ANY_OBJECT, Writer, lay_out, legal_id
 
@@ -173,6 +174,7 @@ class ResponsesReader(Reader):
 
         details = as_object(response.get("incomplete_details"))
         why = first_string(details.get("reason"), response.get("finish_reason")) or ""
+        refuse_pause(why)
         if status == "incomplete" and ("max_output_tokens" in why or "length" in why):
             self.finish_reason = "length"
         elif status == "incomplete" and "content_filter" in why:
@@ -271,12 +273,12 @@ def _result_item(call: ToolCall, item: Json) -> Json:
 class ResponsesWriter(Writer):
     path = "responses"
     reader = ResponsesReader
-    complaints: ClassVar = {
+    complaints: ClassVar = Writer.complaints | {
         "no_include": r"encrypted.content.{0,40} not supp|(param\w*|field|key|argument)\W+include\b"
         r"|[`'\"]include[`'\"]|\binclude\W+(is|are) (not|un)",
     }
 
-    def _suggestions(self, model: str) -> Json:
+    def _suggestions(self, request: ModelRequest, model: str) -> Json:
         if self._needs(model, "no_include"):
             return {"store": False}
         return {"store": False, "include": ["reasoning.encrypted_content"]}
@@ -286,7 +288,7 @@ class ResponsesWriter(Writer):
         return {
             "instructions": self._instructions(request, model),
             "input": self._transcript(request, model).items,
-            "tools": self._tools(request),
+            "tools": self._tools(request, model),
             "tool_choice": {"type": "function", "name": forced} if forced else defaults.tool_choice,
             "parallel_tool_calls": defaults.parallel_tool_calls,
             "text": self._merged("text", format=self._format(request)),

@@ -1,7 +1,7 @@
 """Tokens and cost, under every name that servers give them."""
 
 from ..._core.usage import Usage
-from .values import Json, as_object, first_amount
+from .values import Json, as_object, as_objects, first_amount
 
 
 def read_usage(usage: Json, response: Json) -> Usage:
@@ -18,16 +18,27 @@ def read_usage(usage: Json, response: Json) -> Usage:
         usage, "cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens", "cachedTokens"
     )
     reasoning = _count(outputs, "reasoning_tokens", "thinking_tokens")
-    # Anthropic counts what it read from its cache, or wrote to it, apart from `input_tokens`.
-    apart = _count(usage, "cache_read_input_tokens") + _count(usage, "cache_creation_input_tokens")
+    total = _count(usage, "total_tokens", "totalTokens") or sent + received + _cache_apart(usage)
+    if cached > sent and total == sent + received:
+        total += cached  # The gateway passes Anthropic's counts on under OpenAI's names.
+    # Anthropic lists what compaction and advisors used only here, beside the model's own rounds.
+    rounds = sum(
+        _count(each, "input_tokens") + _count(each, "output_tokens") + _cache_apart(each)
+        for each in as_objects(usage.get("iterations"))
+    )
     return Usage(
         input_tokens=sent,
         output_tokens=received,
         cached_tokens=cached,
         reasoning_tokens=reasoning or _count(usage, "reasoning_tokens"),
-        total_tokens=_count(usage, "total_tokens", "totalTokens") or sent + received + apart,
+        total_tokens=rounds or total,
         cost=_cost(usage, response),
     )
+
+
+def _cache_apart(usage: Json) -> int:
+    """Anthropic counts what it read from its cache, or wrote to it, apart from `input_tokens`."""
+    return _count(usage, "cache_read_input_tokens") + _count(usage, "cache_creation_input_tokens")
 
 
 def _count(fields: Json, *names: str) -> int:

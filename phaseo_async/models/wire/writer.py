@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from ..._core.errors import AgentGatewayError
 from ..._core.messages import Message, ToolCall
 from ..._core.model import ModelRequest, ToolSpec
 from ..._core.plain import clean_text, encode_json
 from .reader import Reader
+from .schemas import plain_parameters
 from .transcript import Transcript
 from .values import Json, as_index, as_object, without_none
 
@@ -46,7 +48,10 @@ class Writer(ABC):
 
     path: ClassVar[str]
     reader: ClassVar[type[Reader]]
-    complaints: ClassVar[dict[str, str]] = {}
+    complaints: ClassVar[dict[str, str]] = {
+        "plain_parameters": "anyOf.{0,40} at the top level|schema missing (items|properties)"
+        "|items: missing field",
+    }
     """Changes that some models need in a request, and how their refusals ask for each."""
     known_needs: ClassVar[dict[str, set[str]]] = {}
     """The changes that a domain's models all need, which saves being refused once."""
@@ -75,13 +80,13 @@ class Writer(ABC):
         """Add an encoded message to the history."""
         transcript.items += parts
 
-    def _suggestions(self, model: str) -> Json:
+    def _suggestions(self, request: ModelRequest, model: str) -> Json:
         """Fields that `request_options` may replace, or remove with `None`."""
         return {}
 
     def encode(self, request: ModelRequest, model: str) -> bytes:
         defaults = self._defaults
-        body = self._suggestions(model) | defaults.request_options | defaults.verbatim
+        body = self._suggestions(request, model) | defaults.request_options | defaults.verbatim
         sampling = {
             "temperature": _either(request.temperature, defaults.temperature),
             "top_p": _either(request.top_p, defaults.top_p),
@@ -132,13 +137,15 @@ class Writer(ABC):
         )
         return transcript
 
-    def _tools(self, request: ModelRequest) -> list[Any] | None:
+    def _tools(self, request: ModelRequest, model: str) -> list[Any] | None:
+        plain = self._needs(model, "plain_parameters")
         # An entry holds its tool, so that the tool's `id` is not reused.
-        known: dict[int, tuple[ToolSpec, Raw]] = request.cache.setdefault(self, {})
+        known: dict[int, tuple[ToolSpec, Raw]] = request.cache.setdefault((self, plain), {})
         encoded: list[Any] = []
         for tool in request.tools:
             if (entry := known.get(id(tool))) is None:
-                entry = known[id(tool)] = tool, Raw(encode_json(self._tool(tool)))
+                sent = _with_plain_parameters(tool) if plain else tool
+                entry = known[id(tool)] = tool, Raw(encode_json(self._tool(sent)))
             encoded.append(entry[1])
         return encoded + self._defaults.gateway_tools or None
 
@@ -223,6 +230,10 @@ def legal_id(call_id: str | None, legal: re.Pattern[str], length: int = 24) -> s
 
 def in_domain(host: str, domain: str) -> bool:
     return f".{host}".endswith(f".{domain}")
+
+
+def _with_plain_parameters(tool: ToolSpec) -> ToolSpec:
+    return replace(tool, parameters=plain_parameters(tool.parameters or ANY_OBJECT))
 
 
 def _either(value: _T | None, default: _T | None) -> _T | None:
