@@ -17,7 +17,7 @@ import anyio
 import anyio.abc
 import anyio.lowlevel
 import sniffio
-from mcp import Client, types
+from mcp import Client, MCPError, types
 
 from .. import AgentError, __version__
 from ._failures import start_failure
@@ -74,15 +74,34 @@ class Connection:
 
     async def list_tools(self) -> list[types.Tool]:
         """All the pages, or an error."""
-        tools: list[types.Tool] = []
-        cursor = None
+        page = await self.client.list_tools()
+        tools = list(page.tools)
         for _ in range(_MAX_PAGES):
-            page = await self.client.list_tools(cursor=cursor)
-            tools += page.tools
-            if not (cursor := page.next_cursor):
+            following = await self._page_after(page, tools)
+            if following is None:
                 self.listing = tools
                 return tools
+            page = following
+            tools += page.tools
         raise RuntimeError(f"its list of tools goes on for more than {_MAX_PAGES} pages")
+
+    async def _page_after(
+        self, page: types.ListToolsResult, known: list[types.Tool]
+    ) -> types.ListToolsResult | None:
+        if page.next_cursor is None:
+            return None
+        if page.next_cursor:
+            return await self.client.list_tools(cursor=page.next_cursor)
+        # An empty cursor is a valid one. Some servers mean "no more" by it, and those then
+        # refuse it or start again.
+        try:
+            following = await self.client.list_tools(cursor="")
+        except MCPError as error:
+            if error.code == types.INVALID_PARAMS:
+                return None
+            raise
+        has_news = any(not has_tool(known, tool.name) for tool in following.tools)
+        return following if has_news or (not following.tools and following.next_cursor) else None
 
     def retire(self) -> None:
         """Take no more requests, and end once those in flight have."""
@@ -148,6 +167,10 @@ class _Watched(anyio.abc.ObjectReceiveStream[Any]):
     async def aclose(self) -> None:
         self._on_end()
         await self._stream.aclose()
+
+
+def has_tool(listing: list[types.Tool], name: str) -> bool:
+    return any(tool.name == name for tool in listing)
 
 
 def _spawn(function: Callable[[], Coroutine[Any, Any, None]], name: str) -> object:

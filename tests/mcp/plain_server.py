@@ -6,11 +6,23 @@ import sys
 quirk = sys.argv[1]
 
 
-def listing(page):
+CURSORS = {
+    "empty_cursor": [None, "", "2", None],
+    "empty_at_the_end": [None, "1", "2", ""],
+    "refuses_its_empty_end": [None, "1", "2", ""],
+}
+
+
+def listing(cursor):
+    if cursor == "" and quirk == "refuses_its_empty_end":
+        return {"error": {"code": -32602, "message": "Invalid cursor"}}
+    page = 1 if cursor == "" and quirk == "empty_cursor" else int(cursor or 0)
     if quirk == "fails_on_page_2" and page:
         return {"error": {"code": -32603, "message": "Overloaded"}}
     schema = {"type": "object"}
     more = {"nextCursor": str(page + 1)} if page < 2 or quirk == "endless" else {}
+    if quirk in CURSORS:
+        more = {"nextCursor": CURSORS[quirk][page + 1]}
     return {"result": {"tools": [{"name": f"tool{page}", "inputSchema": schema}], **more}}
 
 
@@ -21,7 +33,7 @@ for line in sys.stdin:
             about = {"serverInfo": {"name": "plain", "version": "1"}, "capabilities": {"tools": {}}}
             reply = {"result": {"protocolVersion": "2025-03-26", **about}}
         case "tools/list":
-            reply = listing(int(request.get("params", {}).get("cursor", 0)))
+            reply = listing(request.get("params", {}).get("cursor"))
         case "tools/call":
             reply = {"error": {"code": -32602, "message": "Bad arguments"}}
         case _:

@@ -39,6 +39,12 @@ async def test_results_and_errors_reach_the_model(backend):
             await agent_calling(tools, "shop_fail").run("Go", on_tool_error="fail-run")
 
 
+@pytest.mark.parametrize("quirk", ["empty_cursor", "empty_at_the_end", "refuses_its_empty_end"])
+async def test_an_empty_cursor_neither_shortens_nor_repeats_the_list(quirk):
+    async with plain(quirk) as server:
+        assert [tool.name for tool in await server.tools()] == ["tool0", "tool1", "tool2"]
+
+
 async def test_progress_arrives_and_a_cancel_or_a_timeout_reaches_the_server(backend):
     async with backend.client() as server:
         stream = agent_calling(await server.tools(), "pay", hang=True).stream("Go")
