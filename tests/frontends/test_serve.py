@@ -16,6 +16,7 @@ from .support import call
 
 COMMAND = [sys.executable, "-m", "phaseo_async", "serve"]
 AGENT = """
+import anyio
 from phaseo_async import Agent, ToolContext, tool
 from phaseo_async.testing import Call, FakeGateway
 
@@ -27,6 +28,11 @@ def name(ctx: ToolContext[str]) -> str:
 model = FakeGateway(Call("name"), lambda request: request.messages[-1].text)
 agent = Agent("mine", tools=[name], context_type=str, client=model)
 shop = "Teapots Ltd"
+
+async def open_shop():
+    yield shop
+    await anyio.sleep(0.01)
+    print("Closed")
 """
 
 
@@ -73,6 +79,23 @@ def test_an_agent_gets_its_context_and_its_runs_outlive_the_process(tmp_path):
         assert call("GET", f"{url}/runs/r", headers=old).status_code == 401
         run = call("GET", f"{url}/runs/r", headers={"authorization": f"Bearer {token}"}).json()
         assert (run["output"], run["owner"]) == ("Teapots Ltd", "ann")
+
+
+@pytest.mark.parametrize("after_a_request", [True, False])
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
+def test_a_signal_ends_it_quietly_and_cleans_up(tmp_path, number, code, after_a_request):
+    (tmp_path / "mine.py").write_text(AGENT)
+    with launch(tmp_path, "mine:agent", "--context", "mine:open_shop", "--port", "0") as process:
+        try:
+            url = process.stdout.readline().split()[-1]
+            if after_a_request:
+                call("GET", url)
+            process.send_signal(number)
+            out, error = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, error) == (code, "")
+    assert out.endswith("Closed\n")
 
 
 @pytest.mark.parametrize(

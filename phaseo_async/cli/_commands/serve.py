@@ -2,10 +2,14 @@
 
 import os
 import secrets
+import signal
 import socket
 import sys
 import webbrowser
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -16,6 +20,9 @@ from .._load import AGENT_HELP
 from .._session import add_session_options, open_session
 from .._terminal import print_line
 from . import Commands
+
+if TYPE_CHECKING:
+    import uvicorn
 
 _LOOPBACK = "127.0.0.1"
 
@@ -57,14 +64,30 @@ async def _serve(args: Namespace) -> int:
             )
             # After the #, the token reaches no server's log and no Referer.
             address = f"http://{_LOOPBACK}:{listener.getsockname()[1]}/#token={token}"
-            print_line(f"Serving {session.agent.id} at {address}")
-            if isinstance(session.state, MemoryStore):
-                print_line("Runs are kept in memory. To keep them, add: --db runs.db", "dim")
-            if not args.no_browser and _has_screen():
-                await anyio.to_thread.run_sync(webbrowser.open, address)
             server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
-            await server.serve([listener])
-    return Exit.OK
+            with _stopping_on_signal(server) as received:
+                print_line(f"Serving {session.agent.id} at {address}")
+                if isinstance(session.state, MemoryStore):
+                    print_line("Runs are kept in memory. To keep them, add: --db runs.db", "dim")
+                if not args.no_browser and _has_screen():
+                    await anyio.to_thread.run_sync(webbrowser.open, address)
+                await server.serve([listener])
+    return Exit.INTERRUPTED if signal.SIGINT in received else Exit.OK
+
+
+@contextmanager
+def _stopping_on_signal(server: "uvicorn.Server") -> Iterator[set[int]]:
+    """uvicorn raises its signal again once it has stopped, which would cut our clean-up short."""
+    received: set[int] = set()
+
+    def handle(number: int, _: object) -> None:
+        received.add(number)
+        server.should_exit = True
+
+    with ExitStack() as handlers:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            handlers.callback(signal.signal, number, signal.signal(number, handle))
+        yield received
 
 
 def _listen(port: int) -> socket.socket:
