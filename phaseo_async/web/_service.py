@@ -151,6 +151,9 @@ class AgentService:
         with self._refusing():
             owner = await self._access.caller(request)
             run_id = str(uuid.uuid4()) if run_id is None else run_id
+            if isinstance(run_id, str) and ("/" in run_id or run_id in (".", "..")):
+                message = f"run_id must be one segment of a URL's path, not {run_id!r}"
+                raise Refusal(422, "invalid_request", message)
             with self._reader(owner) as place:
                 context = await self._context_for(request, owner)
                 try:
@@ -186,6 +189,11 @@ class AgentService:
                 # Were it to pause for a review just now, a mere message would answer that.
                 raise Refusal(409, "run_conflict", "Another turn of this run is active")
             with self._reader(caller) as place:
+                context = await self._context_for(request, run.owner or caller)
+                # The application's functions may have taken as long as a whole turn. Unlike an
+                # answer to a call, these do not name the pause that they were meant for.
+                if has_input or accept:
+                    await self._require_unmoved(summary)
                 first = await self._runner.continue_run(
                     run_id,
                     approvals=approvals,
@@ -194,7 +202,7 @@ class AgentService:
                     accept=accept,
                     human_input=human_input,
                     decided_by=caller,
-                    context=await self._context_for(request, run.owner or caller),
+                    context=context,
                 )
                 return self._turn_response(first, place)
 
@@ -240,8 +248,9 @@ class AgentService:
             caller = await self._access.caller(request)
             if all:
                 await self._access.require(caller, "list_all", None)
-            if not 1 <= limit <= LONGEST_PAGE:
-                raise Refusal(422, "invalid_request", f"limit must be from 1 to {LONGEST_PAGE}")
+            if not (isinstance(limit, int) and 1 <= limit <= LONGEST_PAGE):
+                message = f"limit must be a whole number from 1 to {LONGEST_PAGE}, not {limit!r}"
+                raise Refusal(422, "invalid_request", message)
             last = await self._summary(before) if before else None
             if last and not all and last.owner != caller:
                 raise run_not_found()
@@ -259,7 +268,14 @@ class AgentService:
         await ending.wait()
         await self.suspend()
 
+    async def _require_unmoved(self, earlier: RunSummary) -> None:
+        if (await self._summary(earlier.run_id)).position != earlier.position:
+            raise Refusal(409, "run_conflict", "Another turn of this run came first")
+
     async def _summary(self, run_id: str) -> RunSummary:
+        if not isinstance(run_id, str):
+            message = f"A run's id must be a str, not {type(run_id).__name__}"
+            raise Refusal(422, "invalid_request", message)
         summary = await self.store.summary(run_id) if run_id.isprintable() else None
         if summary is None or summary.agent_id != self.agent.id:
             raise run_not_found()

@@ -1,5 +1,6 @@
 """`AgentService` on one worker."""
 
+import uuid
 from contextlib import asynccontextmanager
 
 import anyio
@@ -11,6 +12,7 @@ from openapi_spec_validator import validate
 from phaseo_async import Agent, AgentConfigError, ToolContext, decode_event, tool
 from phaseo_async.stores import MemoryStore, cancel_run, relay
 from phaseo_async.testing import Call, FakeGateway, Say, Stall, Wait
+from phaseo_async.web import Refusal
 from tests.web.support import (
     error_of,
     frames_from,
@@ -129,6 +131,36 @@ async def test_a_message_cannot_answer_a_review():
             assert error_of(await client.post("/runs/r/continue", json=body)) == (403, "forbidden")
 
 
+@pytest.mark.parametrize(
+    ("first", "late"), [("Hi", {"human_input": "Fine"}), ("Draft", {"accept": True})]
+)
+async def test_a_slow_request_cannot_answer_a_review_that_began_meanwhile(first, late):
+    def review(ctx):
+        return {"reason": "Check it"} if len(fake.requests) > 1 or first == "Draft" else None
+
+    agent, fake = agent_for(first, "Second draft", "Third draft", human_review=review)
+    waiting, go, responses = anyio.Event(), anyio.Event(), []
+
+    async def context(request, owner):
+        if "slow" in request.query_params:
+            waiting.set()
+            await go.wait()
+
+    async def send_slowly():
+        responses.append(await client.post("/runs/r/continue?slow", json=late))
+
+    async with served(agent, context=context) as client:
+        await frames_from(client, "/runs", START)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(send_slowly)
+            await waiting.wait()
+            await frames_from(client, "/runs/r/continue", {"human_input": "Again"})
+            go.set()
+        assert responses[0].status_code == 409
+        run = (await client.get("/runs/r")).json()
+    assert (run["status"], run["text"]) == ("waiting_for_human", "Second draft")
+
+
 async def test_answers_are_checked_before_anything_runs():
     agent, _ = agent_for(Call("refund", {"cents": 500}), "Not paid.")
     async with served(agent) as client:
@@ -223,6 +255,26 @@ async def test_its_methods_serve_ones_own_handlers():
     validate(description)
     assert description["servers"] == [{"url": "/agent"}]
     assert set(description["components"]["schemas"]["Run"]["properties"]) == set(run)
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "complaint"),
+    [
+        ("start", {"input": "Hi", "run_id": "orders/7"}, "one segment"),
+        ("start", {"input": "Hi", "run_id": ".."}, "one segment"),
+        ("get", {"run_id": uuid.uuid4()}, "not UUID"),
+        ("cancel", {"run_id": 7}, "not int"),
+        ("list", {"limit": "5"}, "not '5'"),
+        ("list", {"limit": None}, "not None"),
+    ],
+)
+async def test_its_methods_refuse_what_no_route_could_take(method, arguments, complaint):
+    request = Request({"type": "http", "headers": [(b"x-user", b"alice")]})
+    async with service_for(agent_for()[0]) as service:
+        with pytest.raises(Refusal, match=complaint) as refused:
+            await getattr(service, method)(request, **arguments)
+    assert (refused.value.status_code, refused.value.code) == (422, "invalid_request")
+    assert await service.store.list() == []
 
 
 async def test_it_can_be_served_by_itself():
