@@ -13,7 +13,7 @@ from pydantic import Field
 
 from phaseo_async import Agent, ModelClient, RunResult, ToolContext, tool
 from phaseo_async.stores import SQLiteStore
-from phaseo_async.web import Action, AgentService
+from phaseo_async.web import Action, AgentService, Refusal
 
 # Stand-ins for your own sign-in.
 USERS_BY_TOKEN = {
@@ -113,6 +113,11 @@ def create_app(client: ModelClient | None = None, database: str = "shop.db") -> 
     app = FastAPI(title="Shop", lifespan=lifespan)
     app.state.orders = orders
     app.mount("/support", service)
+
+    @app.exception_handler(Refusal)
+    async def refuse(request: Request, refusal: Refusal) -> Response:
+        """The routes below then refuse with the same body as the service's own."""
+        return refusal.response()
 
     @app.get("/staff/refunds")
     async def waiting_refunds(request: Request) -> list[dict[str, Any]]:

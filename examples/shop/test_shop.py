@@ -111,7 +111,8 @@ async def test_a_double_click_pays_once(app, http, model):
 
 async def test_staff_see_the_queue_and_can_reject(app, http, model):
     run = await ask_for_refund(http, model)
-    assert (await http.get("/staff/refunds", headers=CUSTOMER)).status_code == 403
+    refused = await http.get("/staff/refunds", headers=CUSTOMER)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (403, "forbidden")
     [waiting] = (await http.get("/staff/refunds", headers=STAFF)).json()
     assert (waiting["customer"], waiting["refund"]["cents"]) == ("customer-1", 2400)
 

@@ -7,7 +7,7 @@ import pytest
 
 from phaseo_async.testing import FakeGateway
 from tests.docs.pages import python_blocks, read
-from tests.web.support import parse, serving, text_of
+from tests.web.support import error_of, parse, serving, text_of
 
 
 @pytest.mark.anyio
@@ -31,7 +31,10 @@ async def test_each_block_runs_and_each_app_answers(tmp_path, monkeypatch, capsy
             async with serving(app) as client:
                 headers = {"authorization": "Bearer secret"}
                 response = await client.post(path, json=body, headers=headers)
+                stranger = await client.post(path, json=body)
             assert text_of(parse(response.content)) == "Hi there"
+            if path != "/chat":
+                assert error_of(stranger) == (401, "unauthenticated")
         await names["agent"].aclose()
         await names["agent"].state.aclose()
     assert capsys.readouterr().out.endswith(" run.completed\n")
