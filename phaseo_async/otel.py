@@ -179,8 +179,7 @@ def _closing(operation: Operation) -> _Attributes:
 
 
 def _response(response: ModelResponse) -> _Attributes:
-    written = (response.raw_usage or {}).get("cache_creation_input_tokens")
-    return _usage(response.usage, written if isinstance(written, int) else 0) | {
+    return _usage(response.usage, response.raw_usage) | {
         "gen_ai.response.id": response.native_response_id or response.request_id,
         "gen_ai.response.model": response.model,
         "gen_ai.response.finish_reasons": response.finish_reason and [response.finish_reason],
@@ -189,12 +188,14 @@ def _response(response: ModelResponse) -> _Attributes:
     }
 
 
-def _usage(usage: Usage | None, cache_writes: int = 0) -> _Attributes:
+def _usage(usage: Usage | None, raw: dict[str, Any] | None = None) -> _Attributes:
     if usage is None or usage == Usage():  # The server did not say, which is not the same as 0.
         return {}
     # The conventions count the cache within the input. Anthropic does not, as its total shows.
-    with_cache = usage.input_tokens + usage.cached_tokens + cache_writes
-    counted_apart = with_cache + usage.output_tokens == usage.total_tokens
+    written = (raw or {}).get("cache_creation_input_tokens")
+    with_cache = usage.input_tokens + usage.cached_tokens + (written if type(written) is int else 0)
+    has_rounds = "iterations" in (raw or {})  # Its total then counts more than this reply.
+    counted_apart = has_rounds or with_cache + usage.output_tokens == usage.total_tokens
     return {
         "gen_ai.usage.input_tokens": with_cache if counted_apart else usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,

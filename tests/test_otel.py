@@ -143,12 +143,14 @@ async def test_input_tokens_include_cached_ones_on_every_protocol(traces, api):
     assert traces.spans[0].attributes["gen_ai.usage.input_tokens"] == 30
 
 
-async def test_input_tokens_include_anthropics_cache_writes(traces):
+@pytest.mark.parametrize("more", [{}, {"iterations": [{"input_tokens": 5000}]}])
+async def test_input_tokens_include_anthropics_cache_writes(traces, more):
+    usage = {"input_tokens": 3, "cache_creation_input_tokens": 900, "output_tokens": 1}
     reply = {
         "type": "message",
         "content": [{"type": "text", "text": "Hi"}],
         "stop_reason": "end_turn",
-        "usage": {"input_tokens": 3, "cache_creation_input_tokens": 900, "output_tokens": 1},
+        "usage": usage | more,
     }
     await Agent("a", client=FakeGateway(HttpError(200, body=reply), api="messages")).run("Hi")
     assert traces.spans[0].attributes["gen_ai.usage.input_tokens"] == 903
