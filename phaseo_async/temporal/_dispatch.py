@@ -46,7 +46,8 @@ class Dispatcher:
         except AgentError as error:
             error.run_id, error.result = run_id, before
             raise
-        return openings(replay, write.entries)[0]
+        # A result that was ahead of the store brings its earlier turns along.
+        return openings(replay, write.entries)[-1]
 
     async def find_turn(self, run_id: str) -> Event:
         """The first event of the run's latest turn."""

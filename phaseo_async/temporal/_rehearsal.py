@@ -49,9 +49,15 @@ class Rehearsal:
         holder: str,
         summary: RunSummary,
         release: bool = False,
-    ) -> NoReturn:
-        self.write = Write(entries, expected, holder, summary)
-        self._stop()
+    ) -> bool:
+        if not release:
+            self.write = Write(entries, expected, holder, summary)
+            self._stop()
+        # No opening, but the end of an earlier turn whose last save had failed.
+        self.journal = [*self.journal, *entries]
+        return await self._store.append(
+            run_id, entries, expected=expected, holder=holder, summary=summary, release=True
+        )
 
     async def renew(self, run_id: str, holder: str) -> NoReturn:
         self._stop()

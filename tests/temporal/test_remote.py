@@ -18,6 +18,7 @@ from phaseo_async import (
     AgentRunNotFoundError,
     AgentSchemaValidationError,
     AgentStateError,
+    AgentStoreError,
     AgentStreamError,
     AgentTimeoutError,
     AgentToolError,
@@ -29,7 +30,7 @@ from phaseo_async import (
     ToolContext,
     tool,
 )
-from phaseo_async.stores import MemoryStore
+from phaseo_async.stores import MemoryStore, PostgresStore
 from phaseo_async.testing import Call, Cut, FakeGateway, HttpError, Stall, Think, Wait
 from tests.temporal.support import last_text, pending_ids, reaches
 
@@ -381,3 +382,27 @@ async def test_agents_are_routed_to_the_workers_that_have_them(fleet):
     async with fleet.worker([a, b]), fleet.worker(c):
         runs = await asyncio.gather(*(fleet.remote(agent).run("Go") for agent in [a, b, c] * 3))
     assert "".join(run.output for run in runs) == "abc" * 3
+
+
+async def test_a_result_that_the_store_has_never_seen_goes_on(fleet):
+    agent = Agent("a", client=FakeGateway(Call("refund", {"cents": 1}), "Paid"), tools=[refund])
+    paused = await agent.run("Go")
+    async with fleet.serving(agent) as remote:
+        stream = remote.continue_stream(paused, approvals=pending_ids(paused))
+        assert (await stream.result()).output == "Paid"
+        assert "run.started" not in [event.type async for event in stream]
+
+
+async def test_a_result_whose_last_save_failed_goes_on(fleet, postgres_dsn):
+    class Full(PostgresStore):
+        async def append(self, *arguments, release=False, **keywords):
+            if release:
+                raise AgentStoreError("The disk is full", recovery="fix_setup")
+            return await super().append(*arguments, **keywords)
+
+    agent = Agent("a", client=FakeGateway("One", "Two"))
+    async with Full(postgres_dsn) as store:
+        with pytest.raises(AgentStoreError) as raised:
+            await agent.run("Go", state=store)
+    async with fleet.serving(agent) as remote:
+        assert (await remote.continue_run(raised.value.result, human_input="More")).output == "Two"
