@@ -4,8 +4,7 @@ So an activity may be repeated, late or needless, and the lease alone decides wh
 """
 
 import asyncio
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -26,10 +25,9 @@ from .. import (
     RunStream,
 )
 from ..stores import RunSummary, Store, cancel_run, fail_run, relay
+from ._context import BuildContext, open_context
 from ._turn import read_latest_turn
 from ._workflow import ADVANCE, CANCEL, Assignment, Progress
-
-BuildContext = Callable[[RunResult[Any]], Any]
 
 _EXPIRED = "Nobody answered in time, so the call was not made"
 _FIRST_WAIT, _LONGEST_WAIT = 0.005, 1.0
@@ -67,6 +65,7 @@ class Activities:
 
     async def _advance(self, work: Assignment) -> Progress:
         wait, give_up_at = _FIRST_WAIT, anyio.current_time() + work.lease
+        tries = activity.info().attempt - 1
         while True:
             awaits_client = anyio.current_time() < give_up_at
             summary = await self._store.summary(work.run_id)
@@ -81,20 +80,24 @@ class Activities:
                 return Progress(0)
             elif summary.interrupted or summary.position == work.expired:
                 with suppress(AgentConflictError):  # Someone else has got there first.
-                    await self._take_turn(summary, watched=work.watched)
+                    await self._take_turn(summary, tries, watched=work.watched)
+                    tries += 1
             else:
                 return Progress(summary.position, expires_in=await self._time_to_answer(summary))
 
-    async def _take_turn(self, summary: RunSummary, *, watched: bool) -> None:
+    async def _take_turn(self, summary: RunSummary, tries: int, *, watched: bool) -> None:
         turn = await read_latest_turn(self._store, summary.run_id)
         if turn.position != summary.position:
             return
+        # Either count alone can be too high: the journal's includes a client's bare continuations,
+        # and Temporal's includes tries that could not reach the store.
+        lost = min(turn.attempts, tries)
         try:
-            if summary.interrupted and turn.attempts >= self._max_attempts:
-                message = f"{turn.attempts} workers in a row were lost during this turn"
+            if summary.interrupted and summary.status != "suspended" and lost >= self._max_attempts:
+                message = f"{lost} workers in a row were lost during this turn"
                 raise AgentError(message, code="too_many_attempts")
-            stream = self._continue(turn.run, await self._build_context(turn.run))
-            await self._relay(stream, watched=watched)
+            async with open_context(self._context, turn.run) as context:
+                await self._relay(self._continue(turn.run, context), watched=watched)
         except AgentConflictError:
             raise
         except AgentError as error:
@@ -125,17 +128,6 @@ class Activities:
             await relay(self._store, stream, watched=watched)
         finally:
             draining.cancel()
-
-    async def _build_context(self, run: RunResult[Any]) -> Any:
-        try:
-            context = self._context(run) if self._context else None
-            return await context if inspect.isawaitable(context) else context
-        except Exception as error:
-            if isinstance(error, AgentError) and error.retryable:
-                raise
-            activity.logger.exception("The worker's context function failed")
-            message = f"context failed: {type(error).__name__}: {error}"
-            raise AgentError(message, code="hook_failed") from error
 
     async def _time_to_answer(self, summary: RunSummary) -> float | None:
         if summary.status != "waiting_for_human":

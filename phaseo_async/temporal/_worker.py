@@ -11,8 +11,9 @@ from temporalio.worker import Worker
 
 from .. import Agent, AgentConfigError, AgentStateError
 from ..stores import Store
-from ._activities import Activities, BuildContext
+from ._activities import Activities
 from ._checks import DEFAULT_FLEET, check_client, check_positive, fleet_name, shared_store
+from ._context import BuildContext
 from ._queue import refused, temporal_name
 from ._workflow import RunWorkflow
 

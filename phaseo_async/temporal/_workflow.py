@@ -71,13 +71,19 @@ class RunWorkflow:
             await self._schedule(assignment)
         except (asyncio.CancelledError, ActivityError) as error:
             if is_cancelled_exception(error):
-                await workflow.execute_activity(
-                    CANCEL,
-                    assignment,
-                    start_to_close_timeout=timedelta(minutes=2),
-                    retry_policy=_RETRY,
-                )
+                await self._cancel(assignment)
             raise
+
+    async def _cancel(self, work: Assignment) -> None:
+        # A local activity does not queue behind the very turns that are to be cancelled.
+        await workflow.execute_local_activity(
+            CANCEL, work, start_to_close_timeout=timedelta(minutes=2), retry_policy=_RETRY
+        )
+        # Temporal discards a closing task if a signal came during it, and the cancellation would
+        # then be repeated on the new turn. A timer has the activity recorded first.
+        await workflow.sleep(0.001)
+        if self._woken_for is not None:  # A client saw the run end, and has sent a message.
+            workflow.continue_as_new(self._woken_for)
 
     async def _schedule(self, work: Assignment | None) -> None:
         while work is not None:

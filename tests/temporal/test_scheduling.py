@@ -7,10 +7,26 @@ import anyio
 import pytest
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 
-from phaseo_async import Agent, AgentConflictError, AgentStateError, AgentStoreError, tool
-from phaseo_async.stores import PostgresStore
+from phaseo_async import (
+    Agent,
+    AgentConflictError,
+    AgentError,
+    AgentStateError,
+    AgentStoreError,
+    tool,
+)
+from phaseo_async.stores import PostgresStore, cancel_run
+from phaseo_async.temporal import _activities
 from phaseo_async.testing import Call, FakeGateway, Stall
-from tests.temporal.support import LEASE, eventually, has_timer, last_text, pending_ids, reaches
+from tests.temporal.support import (
+    LEASE,
+    PATIENCE,
+    eventually,
+    has_timer,
+    last_text,
+    pending_ids,
+    reaches,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -253,3 +269,74 @@ async def test_a_damaged_journal_is_not_retried_or_quoted(fleet):
     history = (await fleet.workflow(summary).fetch_history()).to_json()
     assert "store_corrupt" in history
     assert "secret" not in history
+
+
+async def test_cancelling_a_workflow_needs_no_free_place_on_a_worker(fleet):
+    agent = Agent("a", client=(model := FakeGateway(Stall())))
+    async with fleet.serving(agent, max_runs=1) as remote:
+        stream = await remote.stream("Go", run_id="r").start()
+        await model.wait_for_requests()
+        workflow = fleet.workflow(await fleet.store.summary("r"))
+        await workflow.cancel()
+        with anyio.fail_after(PATIENCE):
+            assert (await stream.result()).status == "cancelled"
+        with pytest.raises(WorkflowFailureError):
+            await workflow.result()
+    assert (await workflow.describe()).status == WorkflowExecutionStatus.CANCELED
+
+
+async def test_a_message_sent_while_a_cancelled_workflow_closes_is_answered(fleet, monkeypatch):
+    sent = anyio.Event()
+
+    async def cancel_and_linger(*arguments, **keywords):
+        await cancel_run(*arguments, **keywords)
+        await sent.wait()
+
+    monkeypatch.setattr(_activities, "cancel_run", cancel_and_linger)
+    agent = Agent("a", client=FakeGateway(Call("pay"), "Hello"), tools=[pay], pause_ttl=3600)
+    async with fleet.serving(agent) as remote:
+        workflow = fleet.workflow(await remote.run("Go", run_id="r"))
+        await eventually(lambda: has_timer(workflow))
+        await workflow.cancel()
+        await reaches(fleet.store, "r", "cancelled")
+        await remote.continue_stream(run_id="r", human_input="Well?").start()
+        sent.set()
+        await workflow.result()
+    assert (await fleet.store.load("r")).output == "Hello"
+
+
+async def test_neither_a_drain_nor_a_reminder_counts_as_a_lost_worker(fleet):
+    agent = Agent("a", client=(model := FakeGateway(Stall(), "Done")))
+    remote = fleet.remote(agent, require_worker=False)
+    await remote.stream("Go", run_id="r").start()
+    stream = await remote.continue_stream(run_id="r").start()
+    async with fleet.worker(agent, max_attempts=1):
+        await eventually(lambda: model.requests)
+    async with fleet.worker(agent, max_attempts=1):
+        assert (await stream.result()).output == "Done"
+
+
+async def test_a_turn_that_can_never_be_saved_is_not_paid_for_without_end(fleet, postgres_dsn):
+    class Picky(PostgresStore):
+        async def append(self, run_id, entries, **keywords):
+            if b"Unsavable" in b"".join(entries):
+                raise AgentStoreError("The connection broke")
+            return await super().append(run_id, entries, **keywords)
+
+    agent = Agent("a", client=(model := FakeGateway("Unsavable", repeat=True)))
+    store = Picky(postgres_dsn, lease=LEASE)
+    async with store, fleet.serving(agent, state=store, max_attempts=2) as remote:
+        with pytest.raises(AgentError, match="2 workers in a row"):
+            await remote.run("Go")
+    assert len(model.requests) == 2
+
+
+async def test_a_workflow_that_is_cancelled_before_any_worker_came_cancels_its_run(fleet):
+    agent = Agent("a", client=FakeGateway(Stall()))
+    await fleet.remote(agent, require_worker=False).stream("Go", run_id="r").start()
+    workflow = fleet.workflow(await fleet.store.summary("r"))
+    await workflow.cancel()
+    async with fleet.worker(agent):
+        with pytest.raises(WorkflowFailureError):
+            await workflow.result()
+    assert (await fleet.store.summary("r")).status == "cancelled"

@@ -1,15 +1,25 @@
 """A fleet that is set up wrongly says so, and leaves no run waiting."""
 
+import io
 import subprocess
 import sys
+from contextlib import asynccontextmanager, contextmanager
 
 import pytest
 from temporalio.client import Client
 
-from phaseo_async import Agent, AgentConfigError, AgentError, AgentStateError, AgentStoreError
+from phaseo_async import (
+    Agent,
+    AgentConfigError,
+    AgentError,
+    AgentStateError,
+    AgentStoreError,
+    ToolContext,
+    tool,
+)
 from phaseo_async.stores import MemoryStore, PostgresStore, SQLiteStore
 from phaseo_async.temporal import AgentWorker, RemoteAgent
-from phaseo_async.testing import FakeGateway
+from phaseo_async.testing import Call, FakeGateway
 from tests.temporal.server import closed_port
 from tests.temporal.support import reaches
 
@@ -126,6 +136,43 @@ async def test_a_context_function_is_repeated_only_for_a_retryable_error(fleet):
             await remote.run("Go")
         assert (raised.value.code, raised.value.result.status) == ("hook_failed", "failed")
         assert (await remote.continue_run(raised.value.result)).output == "Done"
+
+
+@pytest.mark.parametrize("form", ["sync", "async", "sync manager", "async manager"])
+async def test_a_context_function_may_yield_and_clean_up_after_the_turn(fleet, form, caplog):
+    seen = []
+
+    def lend(run):
+        yield run.owner
+        seen.append("closed")
+        raise OSError("Closed twice")
+
+    async def lend_async(run):
+        with contextmanager(lend)(run) as context:
+            yield context
+
+    @tool
+    async def look(ctx: ToolContext[str]) -> None:
+        seen.append(ctx.context)
+
+    context = {
+        "sync": lend,
+        "async": lend_async,
+        "sync manager": contextmanager(lend),
+        "async manager": asynccontextmanager(lend_async),
+    }[form]
+    agent = Agent("a", client=FakeGateway(Call("look"), "Done"), tools=[look])
+    async with fleet.serving(agent, context=context) as remote:
+        await fleet.workflow(run := await remote.run("Go", owner="ada")).result()
+    assert (run.output, seen) == ("Done", ["ada", "closed"])
+    assert "Closed twice" in caplog.text
+
+
+async def test_a_context_that_is_returned_is_not_closed(fleet):
+    shared = io.StringIO()
+    async with fleet.serving(Agent("a", client=FakeGateway("Done")), context=lambda _: shared) as r:
+        await r.run("Go")
+    assert not shared.closed
 
 
 def test_the_missing_extra_is_named():
