@@ -74,6 +74,8 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, default=3, help="default: 3")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # The workers have sessions of their own, so they would outlive a terminal that is closed.
+    signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     try:
         with suppress(KeyboardInterrupt):
             main(options.port, options.workers)

@@ -13,7 +13,8 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "local_fleet.py"
 
 # The fixtures are here to skip the test where their programs are missing.
 @pytest.mark.usefixtures("postgres", "temporal_server")
-def test_one_command_serves_the_demo_on_a_fleet_and_cleans_up():
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
+def test_one_command_serves_the_demo_on_a_fleet_and_cleans_up(ending):
     command = [sys.executable, SCRIPT, "--port=0", "--workers=1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as script:
         try:
@@ -23,7 +24,7 @@ def test_one_command_serves_the_demo_on_a_fleet_and_cleans_up():
             with httpx.Client(base_url=url, headers=headers, timeout=None) as http:
                 answer = http.post("/runs", json={"input": "Order 7 came broken"})
         finally:
-            script.send_signal(signal.SIGINT)
+            script.send_signal(ending)
     assert re.findall("event: (run.*)", answer.text) == ["run.started", "run.waiting_for_human"]
     assert script.returncode == 0
     with pytest.raises(ProcessLookupError):
