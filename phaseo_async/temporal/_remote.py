@@ -149,11 +149,10 @@ class _Runner:
         )
 
     async def continue_run(
-        self, run_id: str, *, context: Any, **answers: Unpack[_Answers]
+        self, run_id: str, *, run: RunResult[Any] | None, context: Any, **answers: Unpack[_Answers]
     ) -> Event:
-        return await self._remote.continue_stream(run_id=run_id, **answers)._first_event(
-            watched=True
-        )
+        stream = self._remote.continue_stream(run, run_id=run_id, **answers)
+        return await stream._first_event(watched=True)
 
     async def cancel(self, run_id: str) -> RunResult[Any]:
         return await self._remote.cancel(run_id)

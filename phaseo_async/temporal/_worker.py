@@ -25,7 +25,7 @@ class AgentWorker:
         client: Its address, namespace, TLS and credentials are used as they are.
         agents: One agent, or several with different ids.
         context: Takes the saved run and returns its context, sync or async. It is called each
-            time that this worker takes a turn up.
+            time that this worker takes a turn up. One that yields is closed after the turn.
         fleet: Keeps deployments apart within one Temporal namespace.
         state: A store to use in place of each agent's own.
         max_runs: How many turns of each agent this worker runs at once.

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import anyio
 from anyio.abc import TaskGroup
 
-from .. import Agent, Approval, Event, Rejection, RunStream
+from .. import Agent, Approval, Event, Rejection, RunResult, RunStream
 from ..stores import Store, cancel_run, relay
 from . import _log
 from ._limits import Limit, Place
@@ -18,6 +18,7 @@ class Runner(Protocol):
 
     `start` and `continue_run` return the turn's `run.started` or `run.resumed` once it is saved,
     or the run's terminal event if there was nothing to do. They raise a refusal as an `AgentError`.
+    Where `run` is given, a run that has gone on since is a conflict, as in `Agent.continue_run`.
     """
 
     @property
@@ -31,6 +32,7 @@ class Runner(Protocol):
         self,
         run_id: str,
         *,
+        run: RunResult[Any] | None,
         approvals: Sequence[str | Approval] | None,
         rejections: Sequence[str | Rejection] | None,
         tool_outputs: Mapping[str, Any] | None,

@@ -189,20 +189,17 @@ class AgentService:
                 # Were it to pause for a review just now, a mere message would answer that.
                 raise Refusal(409, "run_conflict", "Another turn of this run is active")
             with self._reader(caller) as place:
-                context = await self._context_for(request, run.owner or caller)
-                # The application's functions may have taken as long as a whole turn. Unlike an
-                # answer to a call, these do not name the pause that they were meant for.
-                if has_input or accept:
-                    await self._require_unmoved(summary)
                 first = await self._runner.continue_run(
                     run_id,
+                    # Unlike an answer to a call, these do not name the pause that they are for.
+                    run=run if has_input or accept else None,
                     approvals=approvals,
                     rejections=rejections,
                     tool_outputs=tool_outputs,
                     accept=accept,
                     human_input=human_input,
                     decided_by=caller,
-                    context=context,
+                    context=await self._context_for(request, run.owner or caller),
                 )
                 return self._turn_response(first, place)
 
@@ -267,10 +264,6 @@ class AgentService:
     async def _suspend_once(self, ending: anyio.Event) -> None:
         await ending.wait()
         await self.suspend()
-
-    async def _require_unmoved(self, earlier: RunSummary) -> None:
-        if (await self._summary(earlier.run_id)).position != earlier.position:
-            raise Refusal(409, "run_conflict", "Another turn of this run came first")
 
     async def _summary(self, run_id: str) -> RunSummary:
         if not isinstance(run_id, str):

@@ -55,6 +55,17 @@ def test_a_review_takes_feedback_or_a_yes(cli):
     assert "Heard shorter" in out
 
 
+def test_a_late_yes_does_not_accept_a_later_draft(cli):
+    chat = cli.start("chat", "shop:reviewed", "--db", cli.db)
+    print("hello", file=chat.stdin, flush=True)
+    read_until(chat, "Accept?")
+    run_id = cli.json("list")[0]["run_id"]
+    cli.runs("resume", run_id, "--message", "shorter", "--agent", "shop:reviewed", code=3)
+    _, err = chat.communicate("y\n", timeout=120)
+    assert "has gone on" in err
+    assert cli.json("list")[0]["status"] == "waiting_for_human"
+
+
 def test_a_failed_turn_does_not_end_the_chat(cli):
     assert "Heard again" in cli("chat", "shop:agent", typed="break\nagain\n").stdout
     cli("chat", "shop:agent", typed="break\n", code=1)

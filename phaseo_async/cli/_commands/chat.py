@@ -71,7 +71,10 @@ class _Chat:
 
     def _next_turn(self) -> RunStream[Any] | None:
         if self.run and self.run.pause:
-            return self._session.continue_(self.run.run_id, **ask_for_answers(self.run.pause))
+            answers = ask_for_answers(self.run.pause)
+            # A yes names no draft, so it must count only for the one that was shown.
+            shown = self.run if self.run.pause.kind == "human_review" else None
+            return self._session.continue_(self.run.run_id, run=shown, **answers)
         while not (message := ask("> ")):
             pass
         if message in _LEAVE:
