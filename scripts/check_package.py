@@ -1,0 +1,133 @@
+"""Check the package as users get it, in environments that are made for the purpose and deleted.
+
+extras    The wheel, alone and with each extra alone, and an install from a git URL.
+core      The core suite on this interpreter or --python, with the newest or --lowest dependencies.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+CORE_TESTS = "core run models testing stores hosted web simulation test_otel.py"
+CORE_EXTRAS = ("aiohttp", "otel", "postgres", "web")
+TEST_TOOLS = """anthropic fastapi hypothesis openai openapi-spec-validator opentelemetry-sdk psutil
+    pytest pytest-timeout sse-starlette trio trustme uvloop"""
+
+PRELUDE = """
+import anyio
+from phaseo_async import Agent, GatewayClient
+from phaseo_async.testing import FakeGateway
+"""
+# Each is a program that works with its extra, and without it says how to install that.
+PROBES = {
+    "aiohttp": """
+async def main(url):
+    async with GatewayClient(base_url=url, transport="aiohttp") as client:
+        assert (await Agent("a", client=client).run("Hi")).output == "Hello"
+with FakeGateway("Hello").serve() as url:
+    anyio.run(main, url)
+""",
+    "mcp": f"""
+import runpy
+runpy.run_path({str(ROOT / "examples/mcp_notes/notes_agent.py")!r}, run_name="__main__")
+""",
+    "otel": """
+from phaseo_async.otel import instrument
+instrument()
+assert anyio.run(Agent("a", client=FakeGateway("Hello")).run, "Hi").output == "Hello"
+""",
+    "postgres": """
+from phaseo_async.stores import PostgresStore
+assert "dbname=runs" in repr(PostgresStore("postgresql://127.0.0.1/runs"))
+""",
+    "temporal": """
+from phaseo_async.temporal import AgentWorker, RemoteAgent
+from phaseo_async.stores import PostgresStore
+PostgresStore("postgresql://127.0.0.1/runs")
+""",
+    "web": """
+from phaseo_async.web import AgentService, owner_only
+from phaseo_async.stores import MemoryStore
+import httpx, uvicorn
+async def main():
+    agent = Agent("a", client=FakeGateway("Hello"), state=MemoryStore())
+    async with AgentService(agent, authenticate=lambda _: "ann", authorize=owner_only) as app:
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app))
+        assert "run.completed" in (await client.post("http://app/runs", json={"input": "Hi"})).text
+anyio.run(main)
+""",
+}
+
+
+def run(*command: str | Path, cwd: Path, fails: bool = False) -> str:
+    done = subprocess.run(
+        command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    if bool(done.returncode) != fails:
+        sys.exit(f"{done.stdout}\n{command} exited with {done.returncode}")
+    return done.stdout
+
+
+def environment(home: Path, *requirements: str, python: str = sys.executable) -> Path:
+    """A new environment's folder of programs."""
+    folder = Path(tempfile.mkdtemp(dir=home))
+    run(python, "-m", "venv", folder, cwd=home)
+    run(folder / "bin/pip", "install", "--no-compile", *requirements, cwd=home)
+    return folder / "bin"
+
+
+def require(wanted: str, output: str, what: str) -> None:
+    if wanted not in output:
+        sys.exit(f"{output}\n{what}: the output lacks {wanted!r}")
+    print(f"ok: {what}", flush=True)
+
+
+def check_extras(home: Path) -> None:
+    run(sys.executable, "-m", "build", "--outdir", home, ROOT, cwd=home)  # By way of the sdist.
+    [wheel] = home.glob("*.whl")
+    bare = environment(home, str(wheel))
+    for source, programs in ("wheel", bare), ("git", environment(home, f"git+{ROOT.as_uri()}")):
+        require("completed", run(programs / "phaseo-async", "demo", cwd=home), f"demo, {source}")
+    for extra in PROJECT["optional-dependencies"]:
+        probe = ("-c", PRELUDE + PROBES[extra])
+        complaint = run(bare / "python", *probe, cwd=home, fails=True)
+        require(f"pip install 'phaseo-async[{extra}]'", complaint, f"without {extra}")
+        run(environment(home, f"{wheel}[{extra}]") / "python", *probe, cwd=home)
+        print(f"ok: with {extra} alone", flush=True)
+
+
+def check_core(home: Path, python: str, lowest: bool) -> None:
+    extras = PROJECT["optional-dependencies"]
+    ranges = [*PROJECT["dependencies"], *(each for name in CORE_EXTRAS for each in extras[name])]
+    wanted = [each.replace(">=", "==") if lowest else each for each in ranges]
+    programs = environment(home, str(ROOT), *wanted, *TEST_TOOLS.split(), python=python)
+    tests = [f"tests/{name}" for name in CORE_TESTS.split()]
+    sys.exit(subprocess.call([programs / "pytest", "--quiet", *tests], cwd=ROOT))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("check", choices=("extras", "core"))
+    parser.add_argument("--python", default=sys.executable)
+    parser.add_argument("--lowest", action="store_true")
+    options = parser.parse_args()
+    for name in "PHASEO_API_KEY", "PHASEO_BASE_URL":  # The demo would use a real model.
+        os.environ.pop(name, None)
+    with tempfile.TemporaryDirectory() as home:
+        if options.check == "extras":
+            check_extras(Path(home))
+        else:
+            check_core(Path(home), options.python, options.lowest)
+
+
+if __name__ == "__main__":
+    main()
