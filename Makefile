@@ -6,7 +6,7 @@ ARGS ?=
 DEV := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo serve test lint format model fleet bench clean
+.PHONY: demo serve test test-package test-core lint format docs model fleet bench clean
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/phaseo-async demo $(ARGS)
@@ -17,15 +17,25 @@ serve: .venv-demo/ready-web
 test: .venv/ready
 	$(DEV)/python -m pytest $(TESTS) $(ARGS)
 
+test-package: .venv/ready
+	$(DEV)/python scripts/check_package.py extras
+
+test-core:
+	$(PYTHON) scripts/check_package.py core $(ARGS)
+
 lint: .venv/ready
 	$(DEV)/ruff check
 	$(DEV)/ruff format --check
 	$(DEV)/mypy
 	$(DEV)/lint-imports
+	$(DEV)/python scripts/api_reference.py --check
 
 format: .venv/ready
 	$(DEV)/ruff check --fix-only --quiet
 	$(DEV)/ruff format
+
+docs: .venv/ready
+	$(DEV)/python scripts/api_reference.py
 
 model:
 	$(PYTHON) scripts/local_model.py setup

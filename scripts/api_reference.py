@@ -15,6 +15,8 @@ import docstring_parser
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 SUBPACKAGES = ("stores", "models", "web", "hosted", "mcp", "temporal", "otel", "testing")
 MODULES = ("phaseo_async", *(f"phaseo_async.{name}" for name in SUBPACKAGES))
+# Users are handed these, so their constructors are not public.
+HANDED_OUT = ("Follower", "HostedSession", "HttpReply", "MCPServer", "RemoteStream", "RunStream")
 INTRODUCTION = """# API reference
 
 Every public name. Anything that is not listed here may change in any release. [Events](events.md)
@@ -72,6 +74,8 @@ def _describe(node: ast.stmt) -> list[str]:
     if not isinstance(node, ast.ClassDef):
         return [_code(ast.unparse(node))]
     bases = [text for text in map(ast.unparse, node.bases) if text[0] != "_" and text != "Struct"]
+    if is_store := node.name.endswith("Store") and node.name != "Store":
+        bases = ["Store"]  # Its methods are described there.
     lines = [f"class {node.name}" + (f"({', '.join(bases)})" if bases else "")]
     methods = {member.name: member for member in node.body if isinstance(member, Function)}
     for member in node.body:
@@ -79,11 +83,11 @@ def _describe(node: ast.stmt) -> list[str]:
             if isinstance(member.value, ast.Call) and "field" in ast.unparse(member.value.func):
                 member = ast.AnnAssign(member.target, member.annotation, simple=1)
             lines.append(f"    {ast.unparse(member)}")
-    if "__init__" in methods:
+    if "__init__" in methods and node.name not in HANDED_OUT:
         lines += (f"    {line}" for line in _signature(methods["__init__"]).splitlines())
     parts = [_code("\n".join(lines)), *_prose(node)]
     for name, method in methods.items():
-        if not name.startswith("_"):
+        if not name.startswith("_") and not is_store:
             parts += [_code(_signature(method, f"{node.name}.")), *_prose(method)]
     return parts
 

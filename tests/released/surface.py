@@ -1,0 +1,100 @@
+"""The public surface as one fact a line. `python -m tests.released.surface` adds to api.txt."""
+
+import argparse
+import dataclasses
+import inspect
+import re
+import typing
+from importlib import import_module
+from pathlib import Path
+
+from phaseo_async import Agent, Event, UnknownEvent
+from phaseo_async._core import recovery
+from phaseo_async.cli._main import _build_parser
+from phaseo_async.stores import MemoryStore
+from phaseo_async.web import AgentService, owner_only
+from phaseo_async.web._routes import routes
+from scripts.api_reference import HANDED_OUT, MODULES
+
+RELEASED = Path(__file__).with_name("api.txt")
+
+
+def released():
+    return set(RELEASED.read_text().splitlines())
+
+
+def facts():
+    found = {*_commands("phaseo-async", _build_parser())}
+    for module in map(import_module, MODULES):
+        for name in module.__all__:
+            found.update(_name(f"{module.__name__}.{name}", getattr(module, name)))
+    for event in set(typing.get_args(Event)) - {UnknownEvent}:
+        found.add(f"event {typing.get_args(event.__annotations__['type'])[0]} {event.__name__}")
+    found.update(f"code {code}" for code in recovery.OWN_CODES | recovery.SERVER_CODES)
+    service = AgentService(Agent("a", state=MemoryStore()), authenticate=str, authorize=owner_only)
+    for route in routes(service):
+        found.update(f"route {method} {route.path}" for method in route.methods - {"HEAD"})
+    return found
+
+
+def _name(path, value):
+    yield path
+    if typing.get_origin(value) is typing.Literal:
+        yield from (f"{path} allows {choice}" for choice in typing.get_args(value))
+    elif typing.is_typeddict(value):
+        yield from (f"{path} key {key}" for key in value.__annotations__)
+    elif inspect.isclass(value):
+        yield from _class(path, value)
+    elif inspect.isfunction(value):
+        yield from _callable(path, value)
+
+
+def _class(path, cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("phaseo_async")]
+    if issubclass(cls, BaseException):
+        yield from (f"{path} is {base.__name__}" for base in cls.__mro__[1:-3])
+    is_protocol = getattr(cls, "_is_protocol", False)
+    if (
+        not is_protocol
+        and cls.__name__ not in HANDED_OUT
+        and not cls.__module__.endswith(".events")
+    ):
+        yield from _callable(path, cls)
+    names = {n for base in ours for n in [*vars(base), *vars(base).get("__annotations__", ())]}
+    if dataclasses.is_dataclass(cls):
+        names |= {field.name for field in dataclasses.fields(cls)}
+    for base in ours:
+        names.update(re.findall(r"self\.(\w+)(?:: [^=\n]+)? = ", inspect.getsource(base)))
+    for name in names:
+        if not name.startswith("_") or name in ("__aiter__", "__aenter__", "__enter__", "__call__"):
+            yield from _name(f"{path}.{name}", getattr(cls, name, None))
+            if is_protocol:  # A user's own class must have it.
+                yield f"{path} requires {name}"
+
+
+def _callable(path, function):
+    if inspect.iscoroutinefunction(function):
+        yield f"{path} is async"
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for position, parameter in enumerate(parameters):
+        name = parameter.name
+        if name.startswith("_") or parameter.kind is parameter.VAR_KEYWORD:
+            continue
+        by_name = parameter.kind is parameter.KEYWORD_ONLY
+        yield f"{path} takes {name}" + ("" if by_name else f" at {position}")
+        if parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+            yield f"{path} requires {name}"
+
+
+def _commands(path, parser):
+    yield f"command {path}"
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name, inner in action.choices.items():
+                yield from _commands(f"{path} {name}", inner)
+        else:
+            yield from (f"command {path} {flag}" for flag in action.option_strings or [action.dest])
+
+
+if __name__ == "__main__":
+    RELEASED.write_text("".join(f"{fact}\n" for fact in sorted(released() | facts())))
