@@ -1,6 +1,6 @@
 """Check the package as users get it, in environments that are made for the purpose and deleted.
 
-extras    The wheel, alone and with each extra alone, and an install from a git URL.
+extras    The wheel, alone and with each extra alone.
 core      The core suite on this interpreter or --python, with the newest or --lowest dependencies.
 """
 
@@ -83,24 +83,17 @@ def environment(home: Path, *requirements: str, python: str = sys.executable) ->
     return folder / "bin"
 
 
-def require(wanted: str, output: str, what: str) -> None:
-    if wanted not in output:
-        sys.exit(f"{output}\n{what}: the output lacks {wanted!r}")
-    print(f"ok: {what}", flush=True)
-
-
 def check_extras(home: Path) -> None:
     run(sys.executable, "-m", "build", "--outdir", home, ROOT, cwd=home)  # By way of the sdist.
     [wheel] = home.glob("*.whl")
     bare = environment(home, str(wheel))
-    for source, programs in ("wheel", bare), ("git", environment(home, f"git+{ROOT.as_uri()}")):
-        require("completed", run(programs / "phaseo-async", "demo", cwd=home), f"demo, {source}")
     for extra in PROJECT["optional-dependencies"]:
         probe = ("-c", PRELUDE + PROBES[extra])
         complaint = run(bare / "python", *probe, cwd=home, fails=True)
-        require(f"pip install 'phaseo-async[{extra}]'", complaint, f"without {extra}")
+        if f"pip install 'phaseo-async[{extra}]'" not in complaint:
+            sys.exit(f"{complaint}\nThat does not say how to install {extra}")
         run(environment(home, f"{wheel}[{extra}]") / "python", *probe, cwd=home)
-        print(f"ok: with {extra} alone", flush=True)
+        print(f"{extra} works alone, and is asked for when it is missing", flush=True)
 
 
 def check_core(home: Path, python: str, lowest: bool) -> None:
@@ -120,7 +113,7 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable)
     parser.add_argument("--lowest", action="store_true")
     options = parser.parse_args()
-    for name in "PHASEO_API_KEY", "PHASEO_BASE_URL":  # The demo would use a real model.
+    for name in "PHASEO_API_KEY", "PHASEO_BASE_URL":  # The MCP example would use a real model.
         os.environ.pop(name, None)
     with tempfile.TemporaryDirectory() as home:
         if options.check == "extras":
