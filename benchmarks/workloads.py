@@ -55,8 +55,8 @@ class Workload:
     rounds: int = 7
 
 
-_ANSWER = Workload("One answer of 2,000 deltas", Script(deltas=2000), repeats=5, rounds=9)
-_STEPS = Workload("5 steps of 2 calls", Script(steps=5, calls=2), tools=2, repeats=15, rounds=9)
+_ANSWER = Workload("One answer of 2,000 deltas", Script(deltas=2000), repeats=5, rounds=15)
+_STEPS = Workload("5 steps of 2 calls", Script(steps=5, calls=2), tools=2, repeats=15, rounds=21)
 _LONG = Workload("200 steps", Script(steps=200, result_bytes=1000), tools=10, rounds=5)
 _CROWD = Workload(
     "1,000 runs at once", Script(steps=1, deltas=50, gap_ms=20), tools=1, at_once=1000, rounds=3

@@ -1,11 +1,11 @@
 """One call from end to end: open the turn, run the loop, save the ending, tell everyone."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
 
 from .._core.announce import terminal_event
 from .._core.errors import AgentConfigError, AgentConflictError, AgentError, describe
@@ -26,6 +26,9 @@ from .writers import StoreWriter
 
 _OBSERVER_PATIENCE_WHEN_STOPPING = 5
 _NATIVE_CANCELLATIONS_SURVIVED = 3
+
+_Helpers = dict[str, Callable[[], Coroutine[Any, Any, None]]]
+"""The tasks that live as long as a call, by name."""
 
 
 class Conductor:
@@ -57,14 +60,10 @@ class Conductor:
         )
         goes_on = await self._save_opening(recorder)
         try:
-            async with anyio.create_task_group() as helpers:
-                self._start_helpers(helpers, recorder, goes_on)
-                try:
-                    if goes_on:
-                        await self._take_turn(turn, recorder)
-                finally:
-                    await self._let_observer_finish()
-                    helpers.cancel_scope.cancel()
+            if helpers := self._helpers(recorder, goes_on):
+                await self._take_turn_beside(helpers, turn if goes_on else None, recorder)
+            elif goes_on:
+                await self._take_turn(turn, recorder)
         finally:
             await capture(self.call, self.result, self.error, began, control.reader is not None)
 
@@ -100,14 +99,29 @@ class Conductor:
         recorder.announce()
         return True
 
-    def _start_helpers(self, helpers: TaskGroup, recorder: Recorder, goes_on: bool) -> None:
+    def _helpers(self, recorder: Recorder, goes_on: bool) -> _Helpers:
         control, on_event = self._control, self.call.settings.on_event
+        helpers: _Helpers = {}
         if control.observer is not None and on_event is not None:
-            helpers.start_soon(observe, control.observer, on_event, name="on_event")
+            helpers["on_event"] = partial(observe, control.observer, on_event)
         if goes_on and isinstance(recorder.writer, StoreWriter):
-            helpers.start_soon(recorder.writer.keep_lease, name="lease")
+            helpers["lease"] = recorder.writer.keep_lease
         if goes_on and control.cancel_on is not None:
-            helpers.start_soon(self._cancel_when_set, control.cancel_on, name="cancel_on")
+            helpers["cancel_on"] = partial(self._cancel_when_set, control.cancel_on)
+        return helpers
+
+    async def _take_turn_beside(
+        self, helpers: _Helpers, turn: Turn | None, recorder: Recorder
+    ) -> None:
+        async with anyio.create_task_group() as tasks:
+            for name, helper in helpers.items():
+                tasks.start_soon(helper, name=name)
+            try:
+                if turn is not None:
+                    await self._take_turn(turn, recorder)
+            finally:
+                await self._let_observer_finish()
+                tasks.cancel_scope.cancel()
 
     async def _take_turn(self, turn: Turn, recorder: Recorder) -> None:
         failure = None

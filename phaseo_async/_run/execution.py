@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -107,13 +108,14 @@ async def _within_timeout(turn: Turn, job: Job) -> Any:
     tool = job.tool
     # Only a sub-agent ever waits for the stream's reader, which must not count against it.
     timer = turn.control.timer if isinstance(tool, SubAgent) else anyio.move_on_after
-    with timer(tool.timeout, shield=not tool.cancellable) as scope:
+    bounded = tool.timeout is not None  # As every uncancellable tool is.
+    with timer(tool.timeout, shield=not tool.cancellable) if bounded else nullcontext() as scope:
         try:
             value = await _produce(turn, job)
         except Exception as error:
             if _is_bad_progress(error):
                 raise
-            if not scope.cancel_called:
+            if scope is None or not scope.cancel_called:
                 raise AgentToolError(f"Tool {tool.name} failed: {describe(error)}") from error
         except asyncio.CancelledError as error:
             if being_cancelled():

@@ -1,9 +1,10 @@
-"""One aiohttp connection behind httpx's transport interface. Imported only when asked for."""
+"""One aiohttp connection. Imported only when asked for."""
 
 import asyncio
 import math
 import socket
 import ssl
+from functools import lru_cache
 from typing import Any, Self
 
 import aiohttp
@@ -11,6 +12,7 @@ import httpx
 from aiohttp.http import HttpProcessingError
 
 from .._core.errors import describe
+from .lane import Reply, Target
 
 _HEADER_BYTES = 64 * 1024
 _CHECK_SECONDS = 1.0
@@ -18,7 +20,7 @@ _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 
-class AiohttpLane(httpx.AsyncBaseTransport):
+class AiohttpLane:
     """Raises the errors and sends the `trace` events of httpx that `Exchange` relies on."""
 
     def __init__(self, tls: ssl.SSLContext, proxy: str | None, keep_alive: float) -> None:
@@ -33,22 +35,22 @@ class AiohttpLane(httpx.AsyncBaseTransport):
             max_field_size=_HEADER_BYTES,
         )
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        timeouts = request.extensions["timeout"]
+    async def send(self, target: Target, body: bytes, extensions: dict[str, Any]) -> Reply:
+        timeouts = extensions["timeout"]
         self._connected = False
         try:
             async with asyncio.timeout(timeouts["read"]):
                 response = await self._session.request(
-                    request.method,
-                    str(request.url),
-                    headers=request.headers.multi_items(),
-                    data=_Upload(content) if (content := request.read()) else None,
+                    target.method,
+                    target.url_text,
+                    headers=target.text_headers,
+                    data=_Upload(body) if body else None,
                     proxy=self._proxy,
                     allow_redirects=False,
-                    timeout=aiohttp.ClientTimeout(connect=timeouts["connect"]),
+                    timeout=_to_connect(timeouts["connect"]),
                 )
         except _FAILURES as error:
-            trace = request.extensions["trace"]
+            trace = extensions["trace"]
             if self._connected:
                 await trace("connection.connect_tcp.started", {})
             if not isinstance(error, _NOT_CONNECTED):
@@ -56,8 +58,7 @@ class AiohttpLane(httpx.AsyncBaseTransport):
             if type(error) is TimeoutError:
                 raise
             raise _as_httpx(error) from error
-        body = _Body(response, timeouts["read"])
-        return httpx.Response(response.status, headers=response.raw_headers, stream=body)
+        return Reply.of(response.status, response.raw_headers, _Body(response, timeouts["read"]))
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -65,6 +66,11 @@ class AiohttpLane(httpx.AsyncBaseTransport):
     def _new_socket(self, address: tuple[Any, ...]) -> socket.socket:
         self._connected = True
         return socket.socket(*address[:3])
+
+
+@lru_cache(maxsize=16)
+def _to_connect(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(connect=seconds)
 
 
 class _Upload(aiohttp.Payload):
@@ -91,7 +97,9 @@ class _Body(httpx.AsyncByteStream):
         self._idle = idle_timeout or math.inf
         self._loop = asyncio.get_running_loop()
         self._waiting_since: float | None = None
-        self._timer = self._loop.call_later(min(self._idle, _CHECK_SECONDS), self._check)
+        self._timer: asyncio.TimerHandle | None = None
+        if not response.content.is_eof():
+            self._timer = self._loop.call_later(min(self._idle, _CHECK_SECONDS), self._check)
 
     @property
     def at_end(self) -> bool:
@@ -121,7 +129,8 @@ class _Body(httpx.AsyncByteStream):
         return chunk
 
     async def aclose(self) -> None:
-        self._timer.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         self._response.close()  # A body that was read to its end has let its connection go.
 
     def _check(self) -> None:

@@ -12,6 +12,7 @@ from .catalogue import ModelInfo, read_page
 from .deferred_schema import tools_then_schema
 from .endpoint import resolve_endpoint
 from .exchange import Exchange
+from .lane import Target
 from .pool import Pool
 from .settings import default_model, request_defaults, request_headers, secrets_in
 from .wire.chat import ChatWriter
@@ -128,10 +129,12 @@ class GatewayClient:
         self._model = default_model(model, preset)
         self._writer = _WRITERS[api](defaults, self._url.host)
         self._headers = request_headers(api, self._url.host, endpoint.key, headers)
+        self._target = Target("POST", self._url, self._headers)
         self._secrets = secrets_in(self._headers)
         self._idle_timeout = idle_timeout
         self._limits = limits
         self._defer_schema = defer_schema
+        self._reports_limit = self._writer.serves(GATEWAY_DOMAIN, "openai.com")
         self._is_gateway = in_domain(self._url.host, GATEWAY_DOMAIN)
         self._strict = self._is_gateway if strict_completion is None else strict_completion
         self._via = _connections(self._url, transport, http_client)
@@ -224,7 +227,7 @@ class GatewayClient:
         writer, model = self._writer, request.model or self._model
         body = writer.encode(request, model)
         while True:
-            response = await exchange.send("POST", self._url, self._headers, body)
+            response = await exchange.send(self._target, body)
             if response.is_success:
                 break
             error = await exchange.refusal(response, self._limits.error_body_bytes)
@@ -234,22 +237,21 @@ class GatewayClient:
             if (body := writer.encode(request, model)) == refused:
                 raise error
             await exchange.aclose()
-        reports_limit = writer.serves(GATEWAY_DOMAIN, "openai.com")
         expected = Expectation(
             model=model,
             tool_names=[tool.name for tool in request.tools],
-            unreported_limit=None if reports_limit else writer.output_limit(request),
+            unreported_limit=None if self._reports_limit else writer.output_limit(request),
             strict=self._strict,
             limits=self._limits,
             secrets=self._secrets,
             warnings=writer.warnings(request, model),
         )
-        return writer.reader(expected, dict(response.headers.items()))
+        return writer.reader(expected, response.headers)
 
     async def _get(self, url: httpx.URL) -> bytes:
         exchange = Exchange(self._via, self._idle_timeout, self._secrets)
         try:
-            response = await exchange.send("GET", url, self._headers)
+            response = await exchange.send(Target("GET", url, self._headers))
             if not response.is_success:
                 raise await exchange.refusal(response, self._limits.error_body_bytes)
             body = await exchange.read_up_to(self._limits.response_bytes)

@@ -10,40 +10,43 @@ from typing import Any
 import httpcore
 import httpx
 
+from .lane import Reply, Target, Upload
+from .network import Network
+
 _FAILURES = (httpcore.TimeoutException, httpcore.NetworkError, httpcore.ProtocolError)
 
 
-class DirectLane(httpx.AsyncBaseTransport):
-    """For one origin, with no proxy, and one request at a time."""
+class DirectLane:
+    """For one origin, with no proxy."""
 
     def __init__(self, tls: ssl.SSLContext, keep_alive: float) -> None:
         self._tls = tls
         self._keep_alive = keep_alive
+        self._network = Network()
         self._connection: httpcore.AsyncHTTPConnection | None = None
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        url = request.url
-        target = httpcore.URL(
-            scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
+    async def send(self, target: Target, body: bytes, extensions: dict[str, Any]) -> Reply:
+        given = target.url
+        url = httpcore.URL(
+            scheme=given.raw_scheme, host=given.raw_host, port=given.port, target=given.raw_path
         )
         connection = self._connection
         if connection is None or not connection.is_available() or connection.has_expired():
             await self.aclose()
             connection = self._connection = httpcore.AsyncHTTPConnection(
-                target.origin, ssl_context=self._tls, keepalive_expiry=self._keep_alive
+                url.origin,
+                ssl_context=self._tls,
+                keepalive_expiry=self._keep_alive,
+                network_backend=self._network,
             )
-        outgoing = httpcore.Request(
-            request.method,
-            target,
-            headers=request.headers.raw,
-            content=request.stream,
-            extensions=request.extensions,
-        )
+        request = httpcore.Request(target.method, url, content=Upload(body), extensions=extensions)
+        request.headers = target.raw_headers(body)  # They are bytes, and h11 checks them.
+        self._network.body_follows = bool(body)
         try:
-            response = await connection.handle_async_request(outgoing)
+            response = await connection.handle_async_request(request)
         except _FAILURES as error:
             raise _as_httpx(error) from error
-        return httpx.Response(response.status, headers=response.headers, stream=_Body(response))
+        return Reply.of(response.status, response.headers, _Body(response))
 
     async def aclose(self) -> None:
         if self._connection is not None:

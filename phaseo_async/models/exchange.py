@@ -4,12 +4,13 @@ import math
 import ssl
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 import anyio
 import httpx
 
 from .._core.errors import AgentGatewayError, AgentStreamError, describe
+from .lane import Reply, Target, Upload
 from .pool import Loan, Pool, close_lanes
 from .wire.errors import error_from_response, redact
 
@@ -36,7 +37,7 @@ class Exchange:
         # A transport that is handed to us may have no socket, and then ignores httpx's timeouts.
         self._own_timeout = None if isinstance(via, Pool) else idle_timeout
         self._loan: Loan | None = None
-        self._response: httpx.Response | None = None
+        self._reply: Reply | None = None
         self._chunks: AsyncIterator[bytes] | None = None
         self._read_to_end = False
         self._socket: Any = None
@@ -47,38 +48,26 @@ class Exchange:
         """Whether any of the request may have reached the server."""
         return self._sent
 
-    async def send(
-        self,
-        method: str,
-        url: httpx.URL,
-        headers: httpx.Headers,
-        body: bytes | None = None,
-        *,
-        once: bool = False,
-    ) -> httpx.Response:
+    async def send(self, target: Target, body: bytes = b"", *, once: bool = False) -> Reply:
         """Wait for the response's headers. Raises `AgentGatewayError` if none come.
 
         With `once`, the request takes a new connection, so that it never has to be sent again.
         """
         try:
             try:
-                response = await self._attempt(method, url, headers, body, fresh=once)
+                reply = await self._attempt(target, body, fresh=once)
             except _HUNG_UP:
                 if self._connected or not self._sent:
                     raise
                 # The server had closed a kept-alive connection, so it never saw the request.
                 await self.aclose()
-                response = await self._attempt(method, url, headers, body, fresh=True)
+                reply = await self._attempt(target, body, fresh=True)
         except (httpx.ReadTimeout, TimeoutError):
             raise self._went_idle() from None
         except _FAILURES as error:
-            raise self._unreachable(url, error) from None
-        self._response = response
-        # We ask for none. Stronger or stacked ones could fill memory from a single read.
-        encoded = response.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
-        stream: Any = response.aiter_bytes() if encoded else response.stream
-        self._chunks = aiter(stream)
-        return response
+            raise self._unreachable(target.url, error) from None
+        self._reply, self._chunks = reply, reply.chunks()
+        return reply
 
     async def read(self) -> bytes:
         """The next bytes, or none at the end. Raises `AgentStreamError` if the body breaks off."""
@@ -113,14 +102,14 @@ class Exchange:
             body += chunk
         return bytes(body)
 
-    async def refusal(self, response: httpx.Response, limit: int) -> AgentGatewayError:
+    async def refusal(self, reply: Reply, limit: int) -> AgentGatewayError:
         """The error for a status other than 2xx, from as much of its body as arrives."""
         body = bytearray()
         with suppress(AgentStreamError):
             while len(body) <= limit and (chunk := await self.read()):
                 body += chunk
         return error_from_response(
-            response.status_code, response.headers, bytes(body[:limit]), secrets=self._secrets
+            reply.status, reply.headers, bytes(body[:limit]), secrets=self._secrets
         )
 
     async def drain(self) -> None:
@@ -132,8 +121,8 @@ class Exchange:
                 await self.read_up_to(_DRAIN_BYTES)
 
     async def aclose(self) -> None:
-        loan, response, socket = self._loan, self._response, self._socket
-        self._loan = self._response = self._socket = None
+        loan, reply, socket = self._loan, self._reply, self._socket
+        self._loan = self._reply = self._socket = None
         reusable = self._read_to_end
         with anyio.CancelScope(shield=True):
             try:
@@ -142,8 +131,8 @@ class Exchange:
                     with anyio.CancelScope() as scope, suppress(AgentStreamError):
                         scope.cancel()
                         await self.read_up_to(_DRAIN_BYTES)
-                if response is not None:
-                    await response.aclose()
+                if reply is not None:
+                    await reply.body.aclose()
                 elif socket is not None:  # httpx forgets it when cancelled in a TLS handshake.
                     await socket.aclose()
             finally:
@@ -153,36 +142,22 @@ class Exchange:
                 elif loan:
                     await close_lanes([loan.lane])
 
-    async def _attempt(
-        self,
-        method: str,
-        url: httpx.URL,
-        headers: httpx.Headers,
-        body: bytes | None,
-        *,
-        fresh: bool,
-    ) -> httpx.Response:
+    async def _attempt(self, target: Target, body: bytes, *, fresh: bool) -> Reply:
         self._connected = self._sent = False
         via, idle = self._via, self._idle
         connect = min(idle or math.inf, _CONNECT_SECONDS)
         timeout = {"connect": connect, "read": idle, "write": idle, "pool": idle}
         extensions = {"timeout": timeout, "trace": self._trace}
         if isinstance(via, Pool):
-            # Given `content`, httpx takes longer to work these two headers out.
-            request = httpx.Request(
-                method, url, headers=headers, stream=_Upload(body or b""), extensions=extensions
-            )
-            request.headers.setdefault("Host", url.netloc.decode())
-            if body or method == "POST":
-                request.headers["Content-Length"] = str(len(body or b""))
             self._loan = await via.take(fresh=fresh)
-            return await self._loan.lane.handle_async_request(request)
+            return await self._loan.lane.send(target, body, extensions)
         request = via.build_request(
-            method, url, headers=headers, content=body, extensions=extensions
+            target.method, target.url, headers=target.headers, content=body, extensions=extensions
         )
-        request.stream = _Upload(body or b"")
+        request.stream = Upload(body)
         with anyio.fail_after(idle):
-            return await via.send(request, stream=True, follow_redirects=False)
+            response = await via.send(request, stream=True, follow_redirects=False)
+        return Reply.of(response.status_code, response.headers.raw, response.stream)
 
     async def _trace(self, event: str, info: dict[str, Any]) -> None:
         if ".connect_" in event:
@@ -208,19 +183,6 @@ class Exchange:
             code="connection_failed",
             recovery="fix_setup" if untrusted else None,
         )
-
-
-class _Upload(httpx.ByteStream):
-    """httpx's own is a generator, which a failed write strands, and trio warns about that."""
-
-    def __aiter__(self) -> Self:
-        self._unsent = list(self)
-        return self
-
-    async def __anext__(self) -> bytes:
-        if not self._unsent:
-            raise StopAsyncIteration
-        return self._unsent.pop()
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

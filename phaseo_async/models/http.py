@@ -8,6 +8,7 @@ import httpx
 from .._core.errors import AgentGatewayError
 from .endpoint import Endpoint
 from .exchange import Exchange
+from .lane import Target
 from .pool import Pool
 from .wire.limits import Limits
 
@@ -77,15 +78,16 @@ class HttpClient:
         url = httpx.URL(f"{self._endpoint.base_url}/{path.lstrip('/')}", params=query)
         exchange = Exchange(self._pool, idle_timeout, [key] if key else [])
         try:
-            response = await exchange.send(method, url, all_headers, body, once=once)
-            if not response.is_success:
-                raise await exchange.refusal(response, self._limits.error_body_bytes)
+            target = Target(method.upper(), url, all_headers)
+            reply = await exchange.send(target, body or b"", once=once)
+            if not reply.is_success:
+                raise await exchange.refusal(reply, self._limits.error_body_bytes)
         except BaseException as error:
             if isinstance(error, AgentGatewayError) and error.status is None and not exchange.sent:
                 error.reason = "not_sent"
             await exchange.aclose()
             raise
-        return HttpReply(exchange, response.headers)
+        return HttpReply(exchange, httpx.Headers(reply.headers, "utf-8"))
 
     async def aclose(self) -> None:
         """Close the idle connections. Using the client again opens new ones."""

@@ -1,7 +1,7 @@
 """Kept-alive connections.
 
 httpx scans its whole pool for every request, which is quadratic in the number of streams. Here
-each connection is a transport of its own, a *lane*, and idle lanes are a stack.
+each connection stands alone, as a *lane*, and idle lanes are a stack.
 
 Lanes belong to the event loop and are shared by its clients, so a client that is dropped
 without being closed leaks nothing: the next one uses its lanes, and the loop's end closes them.
@@ -23,11 +23,10 @@ import sniffio
 from anyio.lowlevel import EventLoopToken, current_token
 
 from .._core.errors import AgentConfigError
+from .lane import Lane, TransportLane
 
 KEEP_ALIVE_SECONDS = 30.0
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_SECONDS)
-
-Lane = httpx.AsyncBaseTransport
 
 
 class _Route(NamedTuple):
@@ -131,9 +130,10 @@ class Pool:
         secure = route.proxy.startswith("https:")
         proxy = httpx.Proxy(route.proxy, ssl_context=tls if secure else None)
         try:
-            return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=_ONE_CONNECTION)
+            transport = httpx.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=_ONE_CONNECTION)
         except ImportError:
             raise AgentConfigError("A SOCKS proxy needs: pip install 'httpx[socks]'") from None
+        return TransportLane(transport)
 
 
 class Loan(NamedTuple):
