@@ -100,10 +100,7 @@ FINISH_REASON_BY_CODE: dict[str | None, str] = {
 def require_finished(response: ModelResponse) -> None:
     """Raise if the response was limited or filtered, so that it never passes for an answer."""
     if response.finish_reason in _CUT_SHORT:
-        code, message = _CUT_SHORT[response.finish_reason]
-        error = AgentStreamError(message, code=code)
-        error.usage, error.request_id = response.usage, response.request_id
-        raise error
+        raise _unusable(response, *_CUT_SHORT[response.finish_reason])
 
 
 def require_storable(response: ModelResponse) -> None:
@@ -114,9 +111,13 @@ def require_storable(response: ModelResponse) -> None:
     added += message.native.parts if message.native else ()
     if deeper_than(added, _DEEPEST_FIELD + 1):
         why = f"A field of the response nests more than {_DEEPEST_FIELD} levels deep."
-        error = AgentStreamError(why, code="response_too_deep")
-        error.usage, error.request_id = response.usage, response.request_id
-        raise error
+        raise _unusable(response, "response_too_deep", why)
+
+
+def _unusable(response: ModelResponse, code: str, message: str) -> AgentStreamError:
+    error = AgentStreamError(message, code=code)
+    error.usage, error.request_id = response.usage, response.request_id
+    return error
 
 
 def truncated(why: str = "") -> AgentStreamError:

@@ -137,11 +137,10 @@ class Attempt:
             return
         self._streamed_call = True
         if turn.recorder.has_audience:
-            call_id, used = delta.tool_call_id, turn.state.call_ids
             turn.recorder.emit(
                 events.ToolCallDelta(
                     **turn.event_fields(),
-                    tool_call_id=unused_id(call_id, used) if call_id in used else call_id,
+                    tool_call_id=unused_id(delta.tool_call_id, turn.state.call_ids),
                     tool_name=delta.tool_name,
                     delta=delta.text,
                 )

@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from .._core import checks
 from .._core.errors import AgentConfigError, AgentSchemaValidationError
+from .._core.journal import NextTurnParams
 from .._core.messages import ToolCall
 from .._core.model import ToolSpec
 from .._core.schema import RawSchema, TypeSchema
@@ -24,7 +25,7 @@ ERROR_POLICIES = ("fail-run", "return-to-model")
 ToolHook = Callable[[Any, ToolContext[Any]], Any]
 
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_NEXT_TURN_KEYS = ("model", "instructions", "temperature", "top_p", "max_output_tokens", "tools")
+_NEXT_TURN_KEYS = tuple(NextTurnParams.__annotations__)
 
 
 class ToolOptions(TypedDict, total=False):

@@ -100,8 +100,8 @@ class Connection:
             if error.code == types.INVALID_PARAMS:
                 return None
             raise
-        has_news = any(not has_tool(known, tool.name) for tool in following.tools)
-        return following if has_news or (not following.tools and following.next_cursor) else None
+        news = {tool.name for tool in following.tools} - {tool.name for tool in known}
+        return following if news or (not following.tools and following.next_cursor) else None
 
     def retire(self) -> None:
         """Take no more requests, and end once those in flight have."""
@@ -167,10 +167,6 @@ class _Watched(anyio.abc.ObjectReceiveStream[Any]):
     async def aclose(self) -> None:
         self._on_end()
         await self._stream.aclose()
-
-
-def has_tool(listing: list[types.Tool], name: str) -> bool:
-    return any(tool.name == name for tool in listing)
 
 
 def _spawn(function: Callable[[], Coroutine[Any, Any, None]], name: str) -> object:

@@ -13,7 +13,7 @@ import msgspec
 from mcp import types
 
 from .. import AgentConfigError, AgentToolError, Tool, ToolContext, ToolOptions
-from ._connection import Connection, has_tool
+from ._connection import Connection
 from ._failures import call_failure, listing_failure, never_arrived, spoils_connection
 from ._http import Http, checked_headers, checked_url, observed_reply
 from ._results import tool_output
@@ -208,7 +208,7 @@ class MCPServer:
 
         meta: Any = {_IDEMPOTENCY_KEY: ctx.idempotency_key}
         async with self._connected() as connection:
-            if not (has_tool(connection.listing, name) or has_tool(await self._list_tools(), name)):
+            if not (_has(connection.listing, name) or _has(await self._list_tools(), name)):
                 message = f"MCP server {self.name!r} no longer has the tool {name!r}"
                 raise AgentToolError(message, code="tool_changed", recovery="fix_setup")
             with observed_reply() as reply:
@@ -245,6 +245,10 @@ class MCPServer:
     def _in_this_loop(self) -> list[Connection]:
         loop = anyio.lowlevel.current_token()
         return [connection for connection in self._connections.copy() if connection.loop == loop]
+
+
+def _has(listing: list[types.Tool], name: str) -> bool:
+    return any(tool.name == name for tool in listing)
 
 
 def _checked(name: str, value: Value, kind: Any) -> Value:
