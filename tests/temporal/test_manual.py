@@ -32,6 +32,7 @@ async def test_the_worker_serves_the_client_and_the_web_service(
     monkeypatch.setenv("DATABASE_URL", postgres_dsn)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "shop", raising=False)  # examples/shop has the same name.
     environment = temporal_server.environment()
 
     with FakeGateway(refund_and_report, repeat=True).serve() as url:
