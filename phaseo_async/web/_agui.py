@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from .. import Approval, Rejection
-from ._agui_events import AgUiEncoder, review_id, user_message_id
-from ._chat import Answers, Chat, content_of, image_part, invalid, text_part
+from ._agui_events import AgUiEncoder, user_message_id
+from ._chat import Answers, Chat, content_of, image_part, invalid, review_id, text_part
 from ._chat_transcript import Content
 from ._refusal import Refusal, run_not_found
 from ._requests import read_json
@@ -104,7 +104,7 @@ def _answers(chat: Chat, body: AgUiRequest) -> tuple[Answers, str | None]:
             raise run_not_found()
         if entry.interrupt_id == open_review:
             decision = _decision(entry)
-            answers.accept = decision.approved
+            answers.accept, answers.step_index = decision.approved, len(run.steps) - 1
             feedback = None if decision.approved else decision.reason
             if not (answers.accept or feedback or _new_message(chat, body.messages)):
                 raise invalid("To refuse a review, give a reason or a new message")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import Pause, PendingToolCall, RunCancelled, RunCompleted, TerminalEvent
-from ._chat import Encoder, Json, as_json
+from ._chat import Encoder, Json, as_json, review_id
 from ._chat_transcript import (
     Answered,
     Began,
@@ -39,10 +39,6 @@ _EVENT_PREFIX = {"text": "TEXT_MESSAGE", "reasoning": "REASONING_MESSAGE"}
 
 def user_message_id(run_id: str, exchange: int) -> str:
     return f"{run_id}:user:{exchange}"
-
-
-def review_id(step: int) -> str:
-    return f"review:{step}"
 
 
 class AgUiEncoder(Encoder):

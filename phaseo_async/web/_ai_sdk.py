@@ -12,7 +12,7 @@ from starlette.responses import Response
 from .. import Approval, Rejection
 from ._ai_sdk_chunks import AiSdkEncoder, answer_id
 from ._ai_sdk_messages import ui_messages
-from ._chat import Answers, Chat, as_json, content_of, image_part, invalid, text_part
+from ._chat import Answers, Chat, as_json, content_of, image_part, invalid, review_id, text_part
 from ._chat_transcript import Content
 from ._refusal import Refusal
 from ._requests import read_json
@@ -32,6 +32,7 @@ class AiSdkApproval(Struct):
 
 class AiSdkPart(Struct, rename="camel"):
     type: str
+    id: str | None = None
     text: str = ""
     url: str = ""
     media_type: str = ""
@@ -153,10 +154,13 @@ def _answers(chat: Chat, body: AiSdkRequest, *, strict: bool) -> Answers:
     An approval that lost a race stays in the client's history, and must not block the chat.
     """
     answers, stray, pending = Answers(accept=body.accept), Answers(), chat.pending
+    reviews = {review_id(step): step for step in chat.transcript.reviewed_steps}
     for message in body.messages:
         for part in message.parts:
             call_id = part.tool_call_id or ""
-            if part.state == "approval-responded" and (approval := part.approval):
+            if body.accept and part.type == "data-review":
+                answers.step_index = reviews.get(part.id or "")  # The last one that the user saw.
+            elif part.state == "approval-responded" and (approval := part.approval):
                 if approval.id not in pending and message is not body.messages[-1]:
                     continue
                 into = answers if approval.id in pending else stray

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from itertools import count
 
 from .. import Pause, RunCancelled, RunCompleted, TerminalEvent
-from ._chat import Encoder, Json
+from ._chat import Encoder, Json, review_id
 from ._chat_transcript import (
     Answered,
     Began,
@@ -31,8 +31,9 @@ def answer_id(run_id: str, exchange: int) -> str:
     return f"{run_id}:assistant:{exchange}"
 
 
-def review_part(pause: Pause) -> Json:
-    return {"type": "data-review", "data": {"reason": pause.reason, "payload": pause.payload}}
+def review_part(pause: Pause, transcript: Transcript) -> Json:
+    data = {"reason": pause.reason, "payload": pause.payload}
+    return {"type": "data-review", "id": review_id(max(transcript.reviewed_steps)), "data": data}
 
 
 class AiSdkEncoder(Encoder):
@@ -141,7 +142,7 @@ class AiSdkEncoder(Encoder):
 
     def _ask(self, pause: Pause) -> Iterator[Json]:
         if pause.kind == "human_review":
-            yield review_part(pause)
+            yield review_part(pause, self.transcript)
         for pending in pause.pending_tool_calls:
             call = self.transcript.calls[pending.call.id]
             if call.id not in self._shown:

@@ -17,7 +17,7 @@ def ui_messages(run_id: str, transcript: Transcript) -> list[Json]:
         messages.append({"id": f"{run_id}:user:{number}", **user})
         parts = [part for reply in exchange.replies for part in _parts(reply, pending)]
         if pause and pause.kind == "human_review" and exchange is transcript.exchanges[-1]:
-            parts.append(review_part(pause))
+            parts.append(review_part(pause, transcript))
         if parts:
             messages.append({"id": answer_id(run_id, number), "role": "assistant", "parts": parts})
     return messages

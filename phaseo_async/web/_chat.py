@@ -48,9 +48,10 @@ class Answers:
     rejections: list[Rejection] = field(default_factory=list)
     tool_outputs: dict[str, Any] = field(default_factory=dict)
     accept: bool = False
+    step_index: int | None = None
 
     def __bool__(self) -> bool:
-        return any(vars(self).values())
+        return bool(self.approvals or self.rejections or self.tool_outputs or self.accept)
 
 
 class Encoder(ABC):
@@ -190,6 +191,10 @@ def content_of(parts: list[Json]) -> Content:
     if not (text := "\n\n".join(part["text"] for part in parts)).strip():
         raise invalid("The user's message is empty")
     return text
+
+
+def review_id(step: int) -> str:
+    return f"review:{step}"
 
 
 def text_part(text: str) -> Json:

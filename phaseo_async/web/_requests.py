@@ -41,6 +41,10 @@ class ContinueRequest(Struct, forbid_unknown_fields=True):
     tool_outputs: dict[str, Any] | None = None
     accept: bool | None = None
     human_input: str | list[dict[str, Any]] | None = None
+    step_index: (
+        Annotated[int, Meta(description="Names the review that is answered: a late one gets 409")]
+        | None
+    ) = None
 
 
 async def read_json(request: Request, kind: type[Body], max_bytes: int) -> Body:

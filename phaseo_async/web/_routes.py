@@ -87,6 +87,7 @@ async def continue_run(service: AgentService, request: Request) -> Response:
         tool_outputs=body.tool_outputs,
         accept=bool(body.accept),
         human_input=body.human_input,
+        step_index=body.step_index,
     )
 
 

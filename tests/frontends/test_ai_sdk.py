@@ -352,6 +352,22 @@ def test_a_review_is_a_data_part_and_can_be_accepted(shop, connect):
     assert call("GET", f"{client.url}/runs/c1").json()["output"] == "Draft"
 
 
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_a_stale_chat_cannot_accept_a_later_draft(shop, connect, reloaded):
+    client = connect(human_review=lambda _: "Check it")
+    accept = "await chat.sendMessage(undefined, {body: {accept: true}})"
+    shop.model.add("First", "Second")
+    client.say("Write")
+    if reloaded:
+        client.reload()
+    call("POST", f"{client.url}/runs/c1/continue", json={"human_input": "Again"})
+    client.do(accept, fails="already_answered")
+    assert call("GET", f"{client.url}/runs/c1").json()["status"] == "waiting_for_human"
+    client.reload()
+    client.do(accept)
+    assert call("GET", f"{client.url}/runs/c1").json()["output"] == "Second"
+
+
 def test_typed_output_is_a_data_part(shop, connect):
     client = connect(output_type=dict[str, int])
     shop.model.add('{"cents": 5}')

@@ -142,6 +142,22 @@ def test_a_review_can_be_accepted(shop, open_page):
     expect_status(page, "Completed")
 
 
+def test_a_stale_page_shows_a_later_draft_and_does_not_accept_it(shop, open_page):
+    page = open_page(human_review=lambda info: f"Check draft {info.step_index}")
+    shop.model.add("First", "Second")
+    say(page, "Write")
+    expect(page.locator(".notice")).to_contain_text("Check draft 0")
+    page.route(re.compile(r"/runs(\?.*)?$"), lambda route: route.abort())  # No poll catches up.
+    other = page.context.new_page()
+    other.goto(page.url)
+    say(other, "Again")
+    expect(other.get_by_text("Check draft 1").first).to_be_visible()
+    button(page, "Accept").click()
+    expect(page.get_by_text("Step 0 is no longer waiting for a review")).to_be_visible()
+    button(page, "Accept").click()
+    expect_status(page, "Completed")
+
+
 def test_stopping_keeps_the_text_and_hangs_up_on_the_model(shop, page):
     shop.model.add(["Once upon", Stall()], "Sure")
     say(page, "A story")

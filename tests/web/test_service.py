@@ -161,6 +161,26 @@ async def test_a_slow_request_cannot_answer_a_review_that_began_meanwhile(first,
     assert (run["status"], run["text"]) == ("waiting_for_human", "Second draft")
 
 
+@pytest.mark.parametrize("answer", [{"accept": True}, {"human_input": "Shorter"}])
+async def test_an_answer_that_names_its_review_cannot_answer_a_later_one(answer):
+    agent, fake = agent_for("First", "Second", "Third", human_review=lambda _: "Check it")
+    async with served(agent) as client:
+
+        async def refusal(step_index):
+            body = answer | {"step_index": step_index}
+            return error_of(await client.post("/runs/r/continue", json=body))
+
+        await frames_from(client, "/runs", START)
+        await frames_from(client, "/runs/r/continue", {"human_input": "Again", "step_index": 0})
+        assert await refusal(0) == (409, "already_answered")
+        assert await refusal(2) == await refusal(-1) == (422, "invalid_answer")
+        assert await refusal("1") == await refusal(True) == (422, "invalid_request")
+        assert len(fake.requests) == 2
+        await frames_from(client, "/runs/r/continue", {"accept": True, "step_index": 1})
+        assert await refusal(1) == (409, "already_answered")
+        assert (await client.get("/runs/r")).json()["output"] == "Second"
+
+
 async def test_answers_are_checked_before_anything_runs():
     agent, _ = agent_for(Call("refund", {"cents": 500}), "Not paid.")
     async with served(agent) as client:

@@ -77,7 +77,8 @@ function endingView(event, session) {
     node.append(
       el("div", {}, el("p", {}, reason), payload != null && el("pre", {}, plain(payload))),
     );
-    actions.append(el("span.hint", {}, "Reply below, or"), button("Accept", { accept: true }));
+    const accept = button("Accept", { accept: true, step_index: event.step_index });
+    actions.append(el("span.hint", {}, "Reply below, or"), accept);
   }
   node.hidden = node.childElementCount === 0;
   node.append(actions);
