@@ -19,6 +19,8 @@ CORE_TESTS = "core run models testing stores hosted web simulation test_otel.py"
 CORE_EXTRAS = ("aiohttp", "otel", "postgres", "web")
 TEST_TOOLS = """anthropic fastapi hypothesis openai openapi-spec-validator opentelemetry-sdk psutil
     pytest pytest-timeout sse-starlette trio trustme uvloop"""
+# Its reference is the conventions package, which an old OpenTelemetry holds back to older names.
+NEEDS_NEWEST = "tests/test_otel.py::test_every_gen_ai_attribute_is_in_the_conventions"
 
 PRELUDE = """
 import anyio
@@ -102,7 +104,8 @@ def check_core(home: Path, python: str, lowest: bool) -> None:
     wanted = [each.replace(">=", "==") if lowest else each for each in ranges]
     programs = environment(home, str(ROOT), *wanted, *TEST_TOOLS.split(), python=python)
     tests = [f"tests/{name}" for name in CORE_TESTS.split()]
-    sys.exit(subprocess.call([programs / "pytest", "--quiet", *tests], cwd=ROOT))
+    left_out = ["--deselect", NEEDS_NEWEST] if lowest else []
+    sys.exit(subprocess.call([programs / "pytest", "--quiet", *left_out, *tests], cwd=ROOT))
 
 
 def main() -> None:
