@@ -3,9 +3,9 @@
 import multiprocessing
 import os
 import signal
-import subprocess
 
 import anyio
+import psutil
 
 from phaseo_async import AgentError
 from tests.stores.support import PATIENCE, locked, until
@@ -69,8 +69,7 @@ class Worker:
     async def freeze(self, location):
         with locked(location):  # Frozen inside a commit, it would hold SQLite's lock for good.
             os.kill(self.pid, signal.SIGSTOP)
-            state = ["ps", "-o", "stat=", "-p", str(self.pid)]
-            await until(lambda: subprocess.check_output(state).strip().startswith(b"T"))
+            await until(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
 
     def thaw(self):
         os.kill(self.pid, signal.SIGCONT)
