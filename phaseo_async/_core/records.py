@@ -3,10 +3,10 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from .messages import ToolCall
-from .plain import map_strings
+from .plain import encode_json
 from .usage import NO_USAGE, Usage
 
 EndStatus = Literal["waiting_for_human", "suspended", "completed", "stopped", "cancelled", "failed"]
@@ -85,7 +85,7 @@ class Step(Struct, frozen=True, kw_only=True):
         for call in self.tool_calls:
             # A copy, or a reader who redacts the item would change what the tool is given.
             item = {"type": "tool_call", "tool_call_id": call.id, "name": call.name}
-            items.append({**item, "input": map_strings(call.input, str)})
+            items.append({**item, "input": json.decode(encode_json(call.input))})
         return items + [result.to_item() for result in self.tool_results]
 
 

@@ -3,9 +3,10 @@
 from msgspec import Struct
 
 from ..._core.checks import check_count
-from ..._core.errors import AgentStreamError
+from ..._core.errors import AgentConfigError, AgentStreamError
 
 MIB = 1024 * 1024
+_DEEPEST_ARGUMENTS = 200  # What pydantic parses. It cannot write a pause much deeper, either.
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -16,7 +17,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         response_bytes: The whole body.
         error_body_bytes: How much of a refusal's body is read and kept. The rest is dropped.
         tool_calls: Calls in one response.
-        argument_depth: Nesting of one call's arguments.
+        argument_depth: Nesting of one call's arguments. It can be raised to 200.
     """
 
     event_bytes: int = 16 * MIB
@@ -28,6 +29,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
             check_count(f"Limits.{name}", getattr(self, name), 1)
+        if self.argument_depth > _DEEPEST_ARGUMENTS:
+            raise AgentConfigError(f"Limits.argument_depth can be at most {_DEEPEST_ARGUMENTS}")
 
 
 _BREACHES = {
