@@ -148,19 +148,27 @@ def _part(part: AiSdkPart) -> dict[str, Any]:
     raise invalid("A user's message holds text and images")
 
 
+def _review_last_seen(chat: Chat, body: AiSdkRequest) -> int:
+    seen = [p.id for message in body.messages for p in message.parts if p.type == "data-review"]
+    for step in chat.transcript.reviewed_steps:
+        if seen and seen[-1] == review_id(step):
+            return step
+    message = "To accept a review, send its data-review part among the messages"
+    raise Refusal(422, "invalid_answer", message)
+
+
 def _answers(chat: Chat, body: AiSdkRequest, *, strict: bool) -> Answers:
     """Answers to what is pending. If `strict` and there are none, the stray ones, to be refused.
 
     An approval that lost a race stays in the client's history, and must not block the chat.
     """
     answers, stray, pending = Answers(accept=body.accept), Answers(), chat.pending
-    reviews = {review_id(step): step for step in chat.transcript.reviewed_steps}
+    if body.accept and chat.run is not None:
+        answers.step_index = _review_last_seen(chat, body)
     for message in body.messages:
         for part in message.parts:
             call_id = part.tool_call_id or ""
-            if body.accept and part.type == "data-review":
-                answers.step_index = reviews.get(part.id or "")  # The last one that the user saw.
-            elif part.state == "approval-responded" and (approval := part.approval):
+            if part.state == "approval-responded" and (approval := part.approval):
                 if approval.id not in pending and message is not body.messages[-1]:
                     continue
                 into = answers if approval.id in pending else stray

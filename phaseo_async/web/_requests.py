@@ -42,7 +42,7 @@ class ContinueRequest(Struct, forbid_unknown_fields=True):
     accept: bool | None = None
     human_input: str | list[dict[str, Any]] | None = None
     step_index: (
-        Annotated[int, Meta(description="Names the review that is answered: a late one gets 409")]
+        Annotated[int, Meta(description="That of the pause being answered: a late answer gets 409")]
         | None
     ) = None
 

@@ -179,7 +179,7 @@ class AgentService:
     ) -> EventStreamResponse:
         """`POST /runs/{id}/continue`. Answering a pause needs "decide"; all else, "message".
 
-        With `step_index`, the call is refused unless that step is the one under review.
+        With `step_index`, the call is refused unless the run is paused at that step.
         """
         with self._refusing():
             run, summary = await self._readable(request, run_id)
@@ -189,7 +189,7 @@ class AgentService:
             for action in _actions(run, answers=answers, has_input=has_input):
                 await self._access.require(caller, action, run)
             if step_index is not None:
-                _require_review_of(run, step_index)
+                _require_pause_at(run, step_index)
             queued = bool(self._runner.patience) and run.status in (*_ACTIVE, "suspended")
             if (summary.live and run.status in _ACTIVE) or (queued and has_input):
                 # Were it to pause for a review just now, a mere message would answer that.
@@ -325,12 +325,11 @@ def _actions(run: RunResult[Any], *, answers: bool, has_input: bool) -> tuple[Ac
     return ("message",)
 
 
-def _require_review_of(run: RunResult[Any], step_index: int) -> None:
+def _require_pause_at(run: RunResult[Any], step_index: int) -> None:
     if step_index not in range(len(run.steps)):
         raise Refusal(422, "invalid_answer", f"The run has no step {step_index!r:.40}")
-    if not (run.pause and run.pause.kind == "human_review" and step_index == len(run.steps) - 1):
-        message = f"Step {step_index} is no longer waiting for a review"
-        raise Refusal(409, "already_answered", message)
+    if not (run.pause and step_index == len(run.steps) - 1):
+        raise Refusal(409, "run_conflict", f"The run is no longer paused at step {step_index}")
 
 
 def _summary_view(summary: RunSummary) -> dict[str, Any]:

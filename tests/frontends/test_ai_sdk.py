@@ -361,11 +361,21 @@ def test_a_stale_chat_cannot_accept_a_later_draft(shop, connect, reloaded):
     if reloaded:
         client.reload()
     call("POST", f"{client.url}/runs/c1/continue", json={"human_input": "Again"})
-    client.do(accept, fails="already_answered")
+    client.do(accept, fails="run_conflict")
     assert call("GET", f"{client.url}/runs/c1").json()["status"] == "waiting_for_human"
     client.reload()
     client.do(accept)
     assert call("GET", f"{client.url}/runs/c1").json()["output"] == "Second"
+
+
+@pytest.mark.parametrize("change", ["parts.pop()", "parts.at(-1).id = 'review:9'"])
+def test_accepting_needs_the_review_that_was_shown(shop, connect, change):
+    client = connect(human_review=review_once)
+    shop.model.add("Draft")
+    client.say("Write")
+    client.do(f"chat.messages.at(-1).{change}")
+    client.do("await chat.sendMessage(undefined, {body: {accept: true}})", fails="invalid_answer")
+    assert call("GET", f"{client.url}/runs/c1").json()["status"] == "waiting_for_human"
 
 
 def test_typed_output_is_a_data_part(shop, connect):

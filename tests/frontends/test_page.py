@@ -153,7 +153,7 @@ def test_a_stale_page_shows_a_later_draft_and_does_not_accept_it(shop, open_page
     say(other, "Again")
     expect(other.get_by_text("Check draft 1").first).to_be_visible()
     button(page, "Accept").click()
-    expect(page.get_by_text("Step 0 is no longer waiting for a review")).to_be_visible()
+    expect(page.get_by_text("no longer paused at step 0")).to_be_visible()
     button(page, "Accept").click()
     expect_status(page, "Completed")
 

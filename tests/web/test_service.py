@@ -172,13 +172,21 @@ async def test_an_answer_that_names_its_review_cannot_answer_a_later_one(answer)
 
         await frames_from(client, "/runs", START)
         await frames_from(client, "/runs/r/continue", {"human_input": "Again", "step_index": 0})
-        assert await refusal(0) == (409, "already_answered")
+        assert await refusal(0) == (409, "run_conflict")
         assert await refusal(2) == await refusal(-1) == (422, "invalid_answer")
         assert await refusal("1") == await refusal(True) == (422, "invalid_request")
         assert len(fake.requests) == 2
         await frames_from(client, "/runs/r/continue", {"accept": True, "step_index": 1})
-        assert await refusal(1) == (409, "already_answered")
+        assert await refusal(1) == (409, "run_conflict")
         assert (await client.get("/runs/r")).json()["output"] == "Second"
+
+
+async def test_an_approval_may_name_its_step_too():
+    agent, _ = agent_for(Call("refund", {"cents": 500}), "Paid.")
+    async with served(agent) as client:
+        await frames_from(client, "/runs", START)
+        body = {"approvals": ["call_1"], "step_index": 0}
+        assert (await frames_from(client, "/runs/r/continue", body))[-1].type == "run.completed"
 
 
 async def test_answers_are_checked_before_anything_runs():
