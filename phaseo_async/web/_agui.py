@@ -96,15 +96,15 @@ def _answers(chat: Chat, body: AgUiRequest) -> tuple[Answers, str | None]:
     answers, feedback, pending = Answers(), None, chat.pending
     transcript, run = chat.transcript, chat.run
     in_review = run and run.pause and run.pause.kind == "human_review"
-    open_review = review_id(len(run.steps) - 1) if run and in_review else None
+    under_review = len(run.steps) - 1 if run and in_review else None
     earlier = {call.id for call in transcript.calls.values() if call.was_pending}
     earlier |= set(map(review_id, transcript.reviewed_steps))
     for entry in body.resume or ():
         if run is None:
             raise run_not_found()
-        if entry.interrupt_id == open_review:
+        if under_review is not None and entry.interrupt_id == review_id(under_review):
             decision = _decision(entry)
-            answers.accept, answers.step_index = decision.approved, len(run.steps) - 1
+            answers.accept, answers.step_index = decision.approved, under_review
             feedback = None if decision.approved else decision.reason
             if not (answers.accept or feedback or _new_message(chat, body.messages)):
                 raise invalid("To refuse a review, give a reason or a new message")

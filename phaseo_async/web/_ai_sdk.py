@@ -150,9 +150,9 @@ def _part(part: AiSdkPart) -> dict[str, Any]:
 
 def _review_last_seen(chat: Chat, body: AiSdkRequest) -> int:
     seen = [p.id for message in body.messages for p in message.parts if p.type == "data-review"]
-    for step in chat.transcript.reviewed_steps:
-        if seen and seen[-1] == review_id(step):
-            return step
+    steps = {review_id(step): step for step in chat.transcript.reviewed_steps}
+    if seen and seen[-1] in steps:
+        return steps[seen[-1]]
     message = "To accept a review, send its data-review part among the messages"
     raise Refusal(422, "invalid_answer", message)
 
